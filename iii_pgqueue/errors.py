@@ -1,0 +1,77 @@
+"""What the library raises, and the two signals that a handler raises to it."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+
+class IIIError(Exception):
+    """The base of every error of ours. Its message names the cause and shows no password."""
+
+
+class ConfigError(IIIError):
+    """The configuration or the database URL is missing or wrong."""
+
+
+class InvalidInput(IIIError, ValueError):
+    """An argument was refused. Nothing was written, and an open transaction is still usable."""
+
+
+class UnknownQueue(InvalidInput):
+    """The queue is not in `iii.queues`."""
+
+
+class SchemaError(IIIError):
+    """The database lacks the schema of this release."""
+
+
+class DatabaseError(IIIError):
+    """PostgreSQL refused a statement of ours."""
+
+    def __init__(self, message: str, sqlstate: str | None = None) -> None:
+        super().__init__(message)
+        self.sqlstate = sqlstate
+
+
+class DatabaseUnavailable(DatabaseError):
+    """There is no connection, or it broke. A write that was under way may have committed."""
+
+
+class TransactionError(IIIError):
+    """A handler ended or broke the job's transaction."""
+
+
+class Revoked(IIIError):
+    """The attempt timed out, was cancelled or lost its claim, so it can commit nothing."""
+
+
+class JobFailed(IIIError):
+    """The awaited job is dead or was cancelled."""
+
+    def __init__(self, receipt: str, status: str, error: str | None) -> None:
+        super().__init__(receipt, status, error)
+        self.receipt, self.status, self.error = receipt, status, error
+
+    def __str__(self) -> str:
+        cause = f": {self.error.strip().splitlines()[0]}" if self.error else ""
+        return f"job {self.receipt} is {self.status}{cause}"
+
+
+class WaitTimeout(IIIError, TimeoutError):
+    """The awaited job did not end in time."""
+
+
+class Snooze(Exception):
+    """Raise in a handler to run the job again later. It spends no attempt."""
+
+    def __init__(self, seconds: float | timedelta, whole_queue: bool = False) -> None:
+        super().__init__(seconds, whole_queue)
+        self.seconds, self.whole_queue = seconds, whole_queue
+
+
+class Reject(Exception):
+    """Raise in a handler to move the job to the dead letters with no retry."""
+
+    def __init__(self, reason: str = "rejected by the handler") -> None:
+        super().__init__(reason)
+        self.reason = reason
