@@ -1,0 +1,72 @@
+"""Our handlers, as `iii-pg worker jobs` loads them. An id is `WORK::STYLE`."""
+
+import time
+
+from case import NAP_SECONDS
+from iii_pgqueue import register_worker
+
+iii = register_worker()
+
+
+def key_of(payload):
+    return {"scope": "results", "key": str(payload["n"])}
+
+
+@iii.function("noop::sync")
+def noop(payload):
+    pass
+
+
+@iii.function("noop::async")
+async def noop_async(payload):
+    pass
+
+
+@iii.function("write::sync")
+def write(payload):
+    iii.state.set("results", str(payload["n"]), {"ok": True})
+
+
+@iii.function("write::async")
+async def write_async(payload):
+    await iii.state.set_async("results", str(payload["n"]), {"ok": True})
+
+
+@iii.function("read_write::sync")
+def read_write(payload):
+    key = key_of(payload)
+    old = iii.trigger({"function_id": "state::get", "payload": key})
+    iii.trigger({"function_id": "state::set", "payload": key | {"value": {"ok": old is None}}})
+
+
+@iii.function("read_write::async")
+async def read_write_async(payload):
+    key = key_of(payload)
+    old = await iii.trigger_async({"function_id": "state::get", "payload": key})
+    value = {"ok": old is None}
+    await iii.trigger_async({"function_id": "state::set", "payload": key | {"value": value}})
+
+
+@iii.function("follow_up::sync")
+def follow_up(payload):
+    iii.enqueue("noop::sync", payload, queue="later")
+
+
+@iii.function("follow_up::async")
+async def follow_up_async(payload):
+    await iii.enqueue_async("noop::async", payload, queue="later")
+
+
+@iii.function("latency::sync")
+def latency(payload):
+    return time.time() - payload["at"]
+
+
+@iii.function("latency::async")
+async def latency_async(payload):
+    return time.time() - payload["at"]
+
+
+@iii.function("nap::sync")
+def nap(payload):
+    time.sleep(NAP_SECONDS)

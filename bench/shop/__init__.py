@@ -1,0 +1,1 @@
+"""The Django application that we and Procrastinate both run."""

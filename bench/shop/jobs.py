@@ -1,0 +1,13 @@
+from iii_pgqueue.contrib.django import iii
+
+from shop.models import Order
+
+
+@iii.function("noop::sync")
+def noop(payload):
+    pass
+
+
+@iii.function("orm::sync")
+def insert_order(payload):
+    Order.objects.create(number=payload["n"], email=payload["to"])
