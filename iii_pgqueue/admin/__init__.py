@@ -1,0 +1,1 @@
+"""Administration: migrations and a local PostgreSQL."""
