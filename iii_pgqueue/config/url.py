@@ -1,0 +1,81 @@
+"""Chooses the database, and keeps its password out of messages."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import unquote
+
+from iii_pgqueue.config.document import ConfigSource, expand, read_document, within
+from iii_pgqueue.errors import ConfigError
+
+_SCHEME = re.compile(r"([\w+.-]+)://")
+_PASSWORDS = (
+    re.compile(r"://[^:/@]*:([^@]+)@"),
+    re.compile(r"[?&](?:ssl)?password=([^&]+)"),
+    re.compile(r"password\s*=\s*'((?:\\.|[^'])+)'"),
+    re.compile(r"password\s*=\s*([^\s']+)"),
+)
+_MALFORMED = (
+    "not a valid database URL; expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with any @ / ? % or space in the password percent-encoded"
+)
+
+
+def resolve_database_url(argument: str | None = None, config_source: ConfigSource = None) -> str:
+    """The argument, `$III_DATABASE_URL`, `database_url` or `$DATABASE_URL`, as libpq takes it."""
+    if argument is not None:
+        # Even if empty: an unset shell variable must not select some other database.
+        return _normalize(argument)
+    if url := os.environ.get("III_DATABASE_URL"):
+        with within("III_DATABASE_URL"):
+            return _normalize(url)
+    document, path = read_document(config_source)
+    with within(f"{path or 'config'}: database_url"):
+        if declared := expand(document.get("database_url")):
+            return _normalize(declared)
+    if url := os.environ.get("DATABASE_URL"):
+        with within("DATABASE_URL"):
+            return _normalize(url)
+    raise ConfigError(
+        "no database is named: pass --database-url, or set III_DATABASE_URL, `database_url` in "
+        "iii-config.yaml or DATABASE_URL (`iii-pg dev` starts a local one)"
+    )
+
+
+def redact(text: str, url: str) -> str:
+    """`text` without the password of `url`, which may be a URL or `key=value` pairs."""
+    written = {password for pattern in _PASSWORDS for password in pattern.findall(url)}
+    for password in sorted(written | set(map(unquote, written)), key=len, reverse=True):
+        # Whole words only, or the password `postgres` would blank part of `postgresql://`.
+        text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", text)
+    return text
+
+
+def _normalize(value: object) -> str:
+    from psycopg import ProgrammingError
+    from psycopg.conninfo import conninfo_to_dict
+
+    if not isinstance(value, str):
+        raise ConfigError(f"the database URL must be text, not {type(value).__name__}")
+    url = value.strip()
+    if not url:
+        raise ConfigError("the database URL is empty")
+    if match := _SCHEME.match(url):
+        scheme, rest = match[1].lower().partition("+")[0], url[match.end() :]
+        if scheme in ("ws", "wss"):
+            raise ConfigError("there is no engine to connect to: give a postgresql:// URL")
+        if scheme not in ("postgresql", "postgres"):
+            raise ConfigError(f"the database URL must start with postgresql://, not {match[0]}")
+        # libpq would take the rest of such a password for a host or database, and show it.
+        if re.match(r"[^?]*[@/][^?]*@", rest):
+            raise ConfigError(_MALFORMED)
+        url = f"postgresql://{rest}"
+    try:
+        port = conninfo_to_dict(url).get("port", "")
+    except (ProgrammingError, UnicodeError):
+        # libpq's message quotes the URL.
+        raise ConfigError(_MALFORMED) from None
+    if "\0" in url or not re.fullmatch(r"[\d,]*", str(port)):
+        raise ConfigError(_MALFORMED)
+    return url
