@@ -1,0 +1,199 @@
+"""Brings a database's schema and queues up to date, in one transaction."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg.sql import quote
+
+from iii_pgqueue.admin import schema
+from iii_pgqueue.config import Config, redact
+from iii_pgqueue.errors import ConfigError, DatabaseError, DatabaseUnavailable
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+# Well under the server's `deadlock_timeout`, so that we give way before a worker is aborted.
+_LOCK_TIMEOUT = "100ms"
+_PATIENCE_SECONDS = 60.0
+_LOCK_FAILURES = ("55P03", "40P01")
+_REFUSED_CHANGE = "II001"
+
+
+@dataclass(frozen=True, slots=True)
+class QueueChange:
+    queue: str
+    added: bool
+    changes: dict[str, list[Any]]
+    """Each setting that differs, as `[stored, wanted]`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What `migrate` did, or what `check` found still to do."""
+
+    revisions: tuple[str, ...] = ()
+    definitions: bool = False
+    """Whether the functions and views differed."""
+    queues: tuple[QueueChange, ...] = ()
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.revisions or self.definitions or self.queues)
+
+
+def migrate(url: str, config: Config | None = None) -> Report:
+    """Install or update the schema, and write the queues. Safe to repeat or run twice at once."""
+    with _transaction(url) as cursor:
+        return upgrade_with_cursor(cursor, config)
+
+
+def check(url: str, config: Config | None = None) -> Report:
+    """Report what `migrate` would do. The queues are compared only if the schema is current."""
+    with _transaction(url) as cursor:
+        _, report = _inspect(cursor)
+        return report if report.changed else Report(queues=_configure(cursor, config, "check"))
+
+
+def upgrade(connection: Connection, config: Config | None = None) -> Report:
+    """`migrate` in the transaction of a SQLAlchemy connection, which the caller commits."""
+    if not connection.in_transaction():
+        connection.begin()  # SQLAlchemy can't see our statements, and would skip the commit
+    with closing(connection.connection.cursor()) as cursor:
+        return upgrade_with_cursor(cursor, config)
+
+
+def upgrade_with_cursor(cursor: Any, config: Config | None = None) -> Report:
+    """`migrate` in the open transaction of a psycopg 3 or psycopg2 cursor."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            with _savepoint(cursor):
+                return _apply(cursor, config)
+        except DatabaseError as error:
+            if error.sqlstate not in _LOCK_FAILURES:
+                raise
+            if time.monotonic() > deadline:
+                raise DatabaseError(
+                    f"another transaction kept the schema locked for {_PATIENCE_SECONDS:g} "
+                    "seconds, so nothing was changed; find it in pg_stat_activity",
+                    error.sqlstate,
+                ) from error
+        time.sleep(random.uniform(0.05, 0.3))
+
+
+def script(config: Config | None = None) -> str:
+    """The SQL that installs the schema and queues in a database that has neither."""
+    parts = (
+        "begin isolation level read committed;\nset local client_encoding = 'UTF8';\n",
+        schema.PREPARE,
+        schema.revisions_sql(None),
+        schema.definitions_sql(),
+        _configure_sql(config, "apply"),
+        "commit;\n",
+    )
+    return "\n".join(parts)
+
+
+def _apply(cursor: Any, config: Config | None) -> Report:
+    # Another migration is waited for with no limit, since we hold nothing yet.
+    _execute(cursor, schema.PREPARE)
+    current, report = _inspect(cursor)
+    settings = {
+        name: _value(cursor, f"show {name}") for name in ("lock_timeout", "check_function_bodies")
+    }
+    _execute(cursor, f"set local lock_timeout = '{_LOCK_TIMEOUT}'")
+    if report.changed:
+        _execute(cursor, schema.revisions_sql(current) + schema.definitions_sql())
+    queues = _configure(cursor, config, "apply")
+    # The transaction may be a host's, with more to do.
+    for name, value in settings.items():
+        _execute(cursor, f"set local {name} = {quote(value)}")
+    return replace(report, queues=queues)
+
+
+def _inspect(cursor: Any) -> tuple[str | None, Report]:
+    """The database's revision, and what its schema lacks."""
+    current = stored = None
+    # Not `to_regclass`, whose cache may not yet know of the migration that we just waited for.
+    if _value(
+        cursor,
+        "select exists (select from pg_catalog.pg_tables"
+        " where schemaname = 'iii' and tablename = 'alembic_version')",
+    ):
+        current = _value(cursor, "select max(version_num) from iii.alembic_version")
+        stored = _value(
+            cursor, "select obj_description('iii.alembic_version'::regclass, 'pg_class')"
+        )
+    revisions = tuple(script.revision for script in schema.pending(current))
+    return current, Report(revisions, definitions=stored != schema.checksum())
+
+
+def _configure(cursor: Any, config: Config | None, mode: str) -> tuple[QueueChange, ...]:
+    differences = json.loads(_value(cursor, _configure_sql(config, mode)))
+    return tuple(QueueChange(d["queue"], d["added"], d["changes"]) for d in differences)
+
+
+def _configure_sql(config: Config | None, mode: str) -> str:
+    queues = json.dumps([asdict(queue) for queue in (config or Config()).queues.values()])
+    return f"select iii._configure({quote(queues)}, {quote(_os_user())}, {quote(mode)})::text;\n"
+
+
+def _os_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+@contextmanager
+def _transaction(url: str) -> Iterator[psycopg.Cursor[Any]]:
+    try:
+        with psycopg.connect(url, prepare_threshold=None, client_encoding="UTF8") as connection:
+            connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+            yield connection.cursor()
+    except psycopg.Error as error:
+        raise DatabaseUnavailable(redact(f"can't reach the database: {error}", url)) from None
+
+
+@contextmanager
+def _savepoint(cursor: Any) -> Iterator[None]:
+    """Undo a failed try, which frees its locks and leaves the transaction usable."""
+    _execute(cursor, "savepoint iii_migrate")
+    try:
+        yield
+    except DatabaseUnavailable:
+        raise
+    except Exception:
+        _execute(cursor, "rollback to iii_migrate; release iii_migrate")
+        raise
+    _execute(cursor, "release iii_migrate")
+
+
+def _value(cursor: Any, statement: str) -> Any:
+    _execute(cursor, statement)
+    return cursor.fetchone()[0]
+
+
+def _execute(cursor: Any, statement: str) -> None:
+    try:
+        cursor.execute(statement)
+    except Exception as error:
+        # The two drivers' errors share no base class, but both have `diag`.
+        diag = getattr(error, "diag", None)
+        if diag is None:
+            raise
+        if diag.sqlstate is None or diag.severity_nonlocalized == "FATAL":
+            raise DatabaseUnavailable(f"the connection broke: {error}") from error
+        if diag.sqlstate == _REFUSED_CHANGE:
+            raise ConfigError(diag.message_primary) from None
+        raise DatabaseError(f"can't migrate: {diag.message_primary}", diag.sqlstate) from error

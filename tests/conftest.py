@@ -1,0 +1,44 @@
+"""Every test gets its own database, on one real server for each pytest process."""
+
+import uuid
+
+import pytest
+
+from iii_pgqueue.admin.cluster import Cluster
+from iii_pgqueue.admin.migrate import migrate
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_database(monkeypatch):
+    """Keep tests away from the developer's own database and configuration."""
+    for name in ("III_DATABASE_URL", "DATABASE_URL", "III_CONFIG"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    # A test that crashes the server needs a Cluster of its own, where fsync is on.
+    with Cluster({"fsync": "off", "max_connections": 200}) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def migrated_template(cluster):
+    migrate(cluster.create_database("migrated"))
+    return "migrated"
+
+
+@pytest.fixture
+def database_url(cluster, migrated_template):
+    yield from _database(cluster, migrated_template)
+
+
+@pytest.fixture
+def empty_database_url(cluster):
+    yield from _database(cluster, "template0")
+
+
+def _database(cluster, template):
+    name = f"test_{uuid.uuid4().hex}"
+    yield cluster.create_database(name, template)
+    cluster.drop_database(name)
