@@ -1,0 +1,67 @@
+-- What a running attempt, or the worker on its behalf, asks of the database.
+
+create or replace function iii._check_claim(w bigint, job uuid) returns void
+language plpgsql as $$
+begin
+    if not exists (select from iii._jobs where id = job and worker = w and revoked is null) then
+        raise exception using errcode = 'II002', message = 'the attempt has lost its claim';
+    end if;
+end $$;
+
+create or replace function iii._refuse_commit() returns void
+language plpgsql as $$
+begin
+    raise exception using errcode = 'II004',
+        message = 'a handler may not commit the job''s transaction: it commits with the job';
+end $$;
+
+-- Starts the job's own transaction. The lock marks it, so that _terminate can find it.
+create or replace function iii._begin(w bigint, job uuid, writes text, children text) returns void
+language plpgsql set enable_seqscan = off set jit = off as $$
+begin
+    perform pg_advisory_xact_lock_shared(iii._key('attempt', w::text || job::text)),
+            iii._check_claim(w, job);
+    if writes is not null or children is not null then
+        perform iii._apply(writes, children);
+    end if;
+end $$;
+
+-- Ends these attempts' transactions. With an outcome, it also takes away their right to commit.
+create or replace function iii._revoke(w bigint, job uuid, outcome text) returns void
+language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '1s' as $$
+begin
+    perform iii._terminate(array[iii._key('attempt', w::text || job::text)]);
+    if outcome is not null then
+        update iii._jobs set revoked = outcome where id = job and worker = w and revoked is null;
+    end if;
+end $$;
+
+create or replace function iii._cancelled_among(w bigint, ids uuid[]) returns text
+language plpgsql set enable_seqscan = off set jit = off as $$
+begin
+    return to_json(array(
+        select id from iii._jobs where id = any (ids) and worker = w and revoked = 'cancelled'));
+end $$;
+
+create or replace function iii._set_progress(w bigint, job uuid, value jsonb) returns void
+language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '2s' as $$
+begin
+    update iii._jobs set progress = value where id = job;
+    perform iii._check_claim(w, job);
+end $$;
+
+-- Fenced too, so that an attempt that has lost its claim does not go on to the external call.
+create or replace function iii._get_step(w bigint, job uuid, step text) returns text
+language plpgsql set enable_seqscan = off set jit = off as $$
+begin
+    perform iii._check_claim(w, job);
+    return (select value::text from iii._steps where job_id = job and name = step);
+end $$;
+
+create or replace function iii._set_step(w bigint, job uuid, step text, result jsonb) returns text
+language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '2s' as $$
+begin
+    perform from iii._jobs where id = job for share;
+    insert into iii._steps (job_id, name, value) values (job, step, result) on conflict do nothing;
+    return iii._get_step(w, job, step);
+end $$;
