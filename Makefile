@@ -1,0 +1,35 @@
+PYTHON ?= python3
+# The queues that the benchmark compares with need Python 3.12.
+BENCH_PYTHON ?= python3.12
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: test lint format demo bench
+
+test: lint
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/orders/demo.py
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python bench/run.py $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-bench/.installed: pyproject.toml bench/requirements.txt
+	test -x .venv-bench/bin/pip || $(BENCH_PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable '.[postgres]' -r bench/requirements.txt
+	touch $@
