@@ -1,0 +1,50 @@
+"""A durable job queue on PostgreSQL."""
+
+from iii_pgqueue.attempt import Job, current_job
+from iii_pgqueue.client import Client, InitOptions, register_worker
+from iii_pgqueue.errors import (
+    ConfigError,
+    DatabaseError,
+    DatabaseUnavailable,
+    IIIError,
+    InvalidInput,
+    JobFailed,
+    Reject,
+    Revoked,
+    SchemaError,
+    Snooze,
+    TransactionError,
+    UnknownQueue,
+    WaitTimeout,
+)
+from iii_pgqueue.function import Function
+from iii_pgqueue.logger import Logger
+from iii_pgqueue.registry import EnqueueRequest
+from iii_pgqueue.store.jobs import JobRecord
+from iii_pgqueue.trigger import TriggerAction
+
+__all__ = [
+    "Client",
+    "ConfigError",
+    "DatabaseError",
+    "DatabaseUnavailable",
+    "EnqueueRequest",
+    "Function",
+    "IIIError",
+    "InitOptions",
+    "InvalidInput",
+    "Job",
+    "JobFailed",
+    "JobRecord",
+    "Logger",
+    "Reject",
+    "Revoked",
+    "SchemaError",
+    "Snooze",
+    "TransactionError",
+    "TriggerAction",
+    "UnknownQueue",
+    "WaitTimeout",
+    "current_job",
+    "register_worker",
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from typing import Self
 
 
 class IIIError(Exception):
@@ -15,6 +16,17 @@ class ConfigError(IIIError):
 
 class InvalidInput(IIIError, ValueError):
     """An argument was refused. Nothing was written, and an open transaction is still usable."""
+
+    index: int | None = None
+    """Which of the payloads of an `enqueue_many` it was, from 0."""
+
+    def at(self, index: int) -> Self:
+        self.index = index
+        return self
+
+    def __str__(self) -> str:
+        where = "" if self.index is None else f"payloads[{self.index}]: "
+        return where + super().__str__()
 
 
 class UnknownQueue(InvalidInput):

@@ -1,11 +1,14 @@
 """Every test gets its own database, on one real server for each pytest process."""
 
 import uuid
+from contextlib import closing
 
 import pytest
 
+from iii_pgqueue import register_worker
 from iii_pgqueue.admin.cluster import Cluster
 from iii_pgqueue.admin.migrate import migrate
+from support import Database, Project
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +45,23 @@ def _database(cluster, template):
     name = f"test_{uuid.uuid4().hex}"
     yield cluster.create_database(name, template)
     cluster.drop_database(name)
+
+
+@pytest.fixture
+def db(database_url):
+    return Database(database_url)
+
+
+@pytest.fixture
+def iii(database_url, tmp_path, monkeypatch):
+    """A client, in a folder that has no configuration file."""
+    monkeypatch.chdir(tmp_path)
+    client = register_worker(database_url)
+    yield client
+    client.shutdown(grace=0)
+
+
+@pytest.fixture
+def project(database_url, tmp_path):
+    with closing(Project(tmp_path, database_url)) as project:
+        yield project

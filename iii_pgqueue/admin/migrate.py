@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import getpass
 import json
-import os
 import random
 import time
 from collections.abc import Iterator
@@ -18,6 +16,8 @@ from psycopg.sql import quote
 from iii_pgqueue.admin import schema
 from iii_pgqueue.config import Config, redact
 from iii_pgqueue.errors import ConfigError, DatabaseError, DatabaseUnavailable
+from iii_pgqueue.store.call import os_user
+from iii_pgqueue.store.schema import checksum
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -135,7 +135,7 @@ def _inspect(cursor: Any) -> tuple[str | None, Report]:
             cursor, "select obj_description('iii.alembic_version'::regclass, 'pg_class')"
         )
     revisions = tuple(script.revision for script in schema.pending(current))
-    return current, Report(revisions, definitions=stored != schema.checksum())
+    return current, Report(revisions, definitions=stored != checksum())
 
 
 def _configure(cursor: Any, config: Config | None, mode: str) -> tuple[QueueChange, ...]:
@@ -145,14 +145,7 @@ def _configure(cursor: Any, config: Config | None, mode: str) -> tuple[QueueChan
 
 def _configure_sql(config: Config | None, mode: str) -> str:
     queues = json.dumps([asdict(queue) for queue in (config or Config()).queues.values()])
-    return f"select iii._configure({quote(queues)}, {quote(_os_user())}, {quote(mode)})::text;\n"
-
-
-def _os_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"uid {os.getuid()}"
+    return f"select iii._configure({quote(queues)}, {quote(os_user())}, {quote(mode)})::text;\n"
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from alembic.runtime.migration import MigrationContext, MigrationStep
 from alembic.script import Script, ScriptDirectory
 
 from iii_pgqueue.errors import SchemaError
+from iii_pgqueue.store.schema import checksum, definitions
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -70,19 +70,9 @@ def definitions_sql() -> str:
     return (
         # Unchecked bodies may call functions that a later file defines.
         "set local check_function_bodies = off;\n\n"
-        f"{_definitions()}\n"
+        f"{definitions()}\n"
         f"comment on table iii.alembic_version is '{checksum()}';\n"
     )
-
-
-def checksum() -> str:
-    return "sha256:" + hashlib.sha256(_definitions().encode()).hexdigest()
-
-
-@cache
-def _definitions() -> str:
-    files = sorted((_PACKAGE / "store" / "sql").glob("*.sql"))
-    return "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
 @cache

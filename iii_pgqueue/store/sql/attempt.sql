@@ -15,10 +15,21 @@ begin
         message = 'a handler may not commit the job''s transaction: it commits with the job';
 end $$;
 
+-- For a transaction whose waits stall an event loop.
+create or replace function iii._be_impatient() returns text
+language sql as $$
+    select set_config('lock_timeout', '100ms', true)
+$$;
+
 -- Starts the job's own transaction. The lock marks it, so that _terminate can find it.
-create or replace function iii._begin(w bigint, job uuid, writes text, children text) returns void
+create or replace function iii._begin(
+    w bigint, job uuid, writes text, children text, impatient boolean
+) returns void
 language plpgsql set enable_seqscan = off set jit = off as $$
 begin
+    if impatient then
+        perform iii._be_impatient();
+    end if;
     perform pg_advisory_xact_lock_shared(iii._key('attempt', w::text || job::text)),
             iii._check_claim(w, job);
     if writes is not null or children is not null then
@@ -26,13 +37,16 @@ begin
     end if;
 end $$;
 
--- Ends these attempts' transactions. With an outcome, it also takes away their right to commit.
-create or replace function iii._revoke(w bigint, job uuid, outcome text) returns void
+-- Ends an attempt's transaction, and takes away its right to commit.
+create or replace function iii._revoke(w bigint, job uuid, claimed bigint, outcome text)
+returns void
 language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '1s' as $$
 begin
-    perform iii._terminate(array[iii._key('attempt', w::text || job::text)]);
-    if outcome is not null then
-        update iii._jobs set revoked = outcome where id = job and worker = w and revoked is null;
+    if exists (select from iii._jobs
+               where id = job and worker = w and started_at = iii._moment(claimed)) then
+        perform iii._terminate(array[iii._key('attempt', w::text || job::text)]);
+        update iii._jobs set revoked = outcome
+        where id = job and worker = w and started_at = iii._moment(claimed) and revoked is null;
     end if;
 end $$;
 

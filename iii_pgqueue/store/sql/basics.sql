@@ -56,7 +56,7 @@ $$;
 create or replace function iii._drop_bells(queues jsonb) returns void
 language plpgsql as $$
 begin
-    perform pg_advisory_unlock(iii._key('bell', queue)), pg_notify('iii', queue)
+    perform pg_advisory_unlock(iii._key('bell', queue)), pg_notify('iii_bells', queue)
     from jsonb_array_elements_text(queues) queue;
 end $$;
 

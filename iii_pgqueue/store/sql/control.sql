@@ -69,12 +69,12 @@ create or replace function iii._set_paused(q text, pause boolean, actor text) re
 language plpgsql as $$
 begin
     perform iii._require_queue(q);
-    -- The queue's lock, so that no claim that missed the pause commits after it.
     update iii.queues set paused = pause, snoozed_until = case when pause then snoozed_until end
     where name = q and (paused <> pause or not pause and snoozed_until > clock_timestamp());
     if not found then
         return false;
     end if;
+    -- The queue's lock, so that no claim that missed the pause commits after it.
     perform pg_advisory_xact_lock(iii._key('queue', q)), pg_notify('iii', q);
     insert into iii._audit (actor, action, queue)
     values (actor, case when pause then 'pause' else 'resume' end, q);
@@ -82,17 +82,21 @@ begin
 end $$;
 
 -- A running job is only flagged. It keeps its slot and its group until its handler has stopped.
-create or replace function iii._cancel(job uuid, running boolean, actor text) returns text
+create or replace function iii._cancel(receipt text, even_running text, actor text) returns text
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
+    job constant uuid := receipt;
+    running constant boolean := even_running;
     j iii._jobs;
 begin
     -- The key before the job: we may wait here for a producer, and must hold no job row meanwhile.
     delete from iii._dedupe
     where (queue, key) = (select queue, dedupe_key from iii._jobs where id = job)
       and job_id = job and expires_at is null;
-    select * into j from iii._jobs where id = job for update;
-    if not found or j.worker is not null and (not running or j.revoked = 'cancelled') is true then
+    select * into j from iii._jobs
+    where id = job and (worker is null or running and revoked is distinct from 'cancelled')
+    for update;
+    if not found then
         return false;
     elsif j.worker is null then
         delete from iii._jobs where id = job;

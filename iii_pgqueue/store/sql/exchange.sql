@@ -214,7 +214,7 @@ begin
     return json_build_array(
         got, limited, extract(epoch from wake_at - moment), config.timeout_ms,
         coalesce(config.poll_interval_ms, 1000), config.concurrency, coalesce(ledger.rewinds, 0),
-        snapshot, last, arrivals, iii._micros(resume))::text || coalesce(jobs, '');
+        snapshot, last, arrivals, iii._micros(resume), iii._micros(moment))::text || coalesce(jobs, '');
 end $$;
 
 -- `wants` is sorted by queue, and names every queue that a completed job came from:
@@ -261,8 +261,8 @@ begin
         end if;
     end if;
     if failures is not null then
-        select json_agg(iii._fail(w, me.name, (f ->> 0)::uuid, f ->> 1, f ->> 2, f ->> 3,
-                                  (f -> 4)::float8, (f -> 5)::boolean))
+        select json_agg(iii._fail(w, me.name, (f ->> 0)::uuid, (f ->> 1)::bigint, f ->> 2, f ->> 3,
+                                  f ->> 4, (f ->> 5)::float8, (f ->> 6)::boolean))
         into fates from jsonb_array_elements(failures) f;
     end if;
 

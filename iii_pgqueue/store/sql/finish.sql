@@ -122,17 +122,25 @@ end $$;
 -- Ends an attempt that did not complete, and returns what became of its job.
 --   spend an attempt: failed, rejected, timed_out, crashed, cancelled
 --   spend none:       snoozed, released (not the job's fault), interrupted (a lost connection)
+-- `claimed` is when the attempt began, so that a repeated report can't end the next one.
 create or replace function iii._fail(
-    w bigint, worker_name text, job uuid, outcome text, summary text default null,
+    w bigint, worker_name text, job uuid, claimed bigint, outcome text, summary text default null,
     detail text default null, seconds float8 default 0, whole_queue boolean default false
 ) returns text
-language plpgsql as $$
+language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     j iii._jobs;
     config iii.queues;
     due timestamptz;
 begin
-    select * into j from iii._jobs where id = job and worker = w for update;
+    if outcome = 'interrupted' and exists (
+        select from iii._jobs where id = job and started_at = iii._moment(claimed)
+    ) then
+        -- The server may not have noticed that the attempt's connection is gone.
+        perform iii._terminate(array[iii._key('attempt', w::text || job::text)]);
+    end if;
+    select * into j from iii._jobs
+    where id = job and worker = w and started_at = iii._moment(claimed) for update;
     if not found then
         return 'gone';
     end if;

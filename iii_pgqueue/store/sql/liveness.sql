@@ -1,24 +1,31 @@
 -- Workers: joining, heartbeats, and taking back the jobs of those that are gone.
 
--- Also called again when a running worker gains a function or a schedule.
 create or replace function iii._register(worker jsonb) returns void
 language sql as $$
     with joined as (
         insert into iii._workers (id, keeper, name, host, pid, queues, functions, schedules)
         select id, keeper, name, host, pid, queues, functions, schedules
         from jsonb_populate_record(null::iii._workers, worker)
-        on conflict (id) do update
-        set queues = excluded.queues, functions = excluded.functions, schedules = excluded.schedules
+        on conflict do nothing
         returning id)
-    insert into iii._heartbeats (worker) select id from joined on conflict do nothing
+    insert into iii._heartbeats (worker) select id from joined
 $$;
 
--- Takes back a worker's jobs, but for those in `keep`. The caller holds the worker's lock.
+-- A running worker has gained a queue, a function or a schedule.
+create or replace function iii._redeclare(worker jsonb) returns void
+language sql as $$
+    update iii._workers old
+    set queues = new.queues, functions = new.functions, schedules = new.schedules
+    from jsonb_populate_record(null::iii._workers, worker) new where old.id = new.id
+$$;
+
+-- Takes back a worker's jobs, but for those in `keep`, which is {id: when it was claimed}.
+-- The caller holds the worker's lock.
 --
 -- With a `cause` the process died, and each job that it held gets a mark. Two marks make a
 -- suspect, which runs with no other job in its process: only a death there spends an attempt.
 create or replace function iii._take_back(
-    me iii._workers, keep uuid[], cause text, overdue boolean
+    me iii._workers, keep jsonb, cause text, overdue boolean
 ) returns integer
 language plpgsql as $$
 declare
@@ -38,16 +45,17 @@ begin
             where queue = ledger.queue and stage = 'ready' and worker = me.id
             order by priority, run_at, seq limit (ledger.holders -> me.id::text ->> 0)::integer);
     end loop;
-    ids := array(select unnest(ids) except select unnest(keep));
+    ids := array(select id from iii._jobs where id = any (ids)
+                   and (keep ->> id::text)::bigint is distinct from iii._micros(started_at));
     perform iii._terminate(array(
         select iii._key('attempt', me.id::text || id::text) from unnest(ids) id));
 
     for j in select * from iii._jobs where id = any (ids) and worker = me.id for update loop
         if j.revoked is not null or overdue and cardinality(ids) = 1 then
-            perform iii._fail(me.id, me.name, j.id, 'timed_out',
+            perform iii._fail(me.id, me.name, j.id, iii._micros(j.started_at), 'timed_out',
                               'timed out, and the handler did not stop');
         elsif cause is not null and j.crashes >= 2 then
-            perform iii._fail(me.id, me.name, j.id, 'crashed',
+            perform iii._fail(me.id, me.name, j.id, iii._micros(j.started_at), 'crashed',
                               'the process died while it ran only this job: ' || cause);
         else
             -- It keeps its place in the queue, behind the cursors, so they must all rewind.
@@ -88,7 +96,7 @@ end $$;
 
 -- After a lost connection the worker can't know whether its last exchange committed. This voids
 -- any call still in flight and frees the claims that never reached it. Returns the new epoch.
-create or replace function iii._rejoin(w bigint, keep uuid[]) returns text
+create or replace function iii._rejoin(w bigint, keep jsonb) returns text
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off
 set lock_timeout = '2s' as $$
 declare

@@ -1,0 +1,72 @@
+"""`iii-pg worker`."""
+
+from __future__ import annotations
+
+import gc
+import os
+
+import click
+
+from iii_pgqueue.cli import logs
+from iii_pgqueue.cli.application import find_client
+from iii_pgqueue.cli.common import Target, pass_target
+from iii_pgqueue.registry import Registry
+from iii_pgqueue.worker.keeper import liveness_seconds
+from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_RUNNING, Settings
+from iii_pgqueue.worker.supervisor import Supervisor
+
+_POSITIVE = click.IntRange(1)
+
+
+@click.command("worker", context_settings={"show_default": True})
+@click.argument("application", metavar="MODULE[:ATTR]", required=False)
+@click.option("-q", "--queue", "queues", multiple=True, help="A queue to serve. Default: all.")
+@click.option("--processes", type=_POSITIVE, default=1, help="Worker processes to keep running.")
+@click.option("--max-running", type=_POSITIVE, default=MAX_RUNNING, help="Jobs in one process.")
+@click.option("--burst", is_flag=True, help="Exit when there is nothing left to run.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, 31_536_000),
+    default=GRACE_SECONDS,
+    help="Seconds that running jobs get after SIGTERM.",
+)
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+@pass_target
+def command(
+    target: Target,
+    application: str | None,
+    queues: tuple[str, ...],
+    processes: int,
+    max_running: int,
+    burst: bool,
+    grace: float,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run the jobs whose handlers MODULE registers."""
+    if application is None and target.client is None:
+        raise click.UsageError("name the module that registers the handlers: iii-pg worker MODULE")
+    options = click.get_current_context().params
+    liveness_seconds()  # a bad value should fail before any process starts
+
+    def load() -> tuple[Settings, Registry]:
+        # In the environment too, for any other client that the application makes.
+        if options["database_url"] is not None:
+            os.environ["III_DATABASE_URL"] = target.url
+        client = find_client(application) if application else target.client
+        assert client is not None
+        if options["config"] is not None:
+            client._router.config = options["config"]
+        if options["database_url"] is not None:
+            client._router.point_at(target.url)
+        # What was imported lives for ever, and each collection would walk it again.
+        gc.freeze()
+        return client._settings(queues, burst, max_running), client._registry
+
+    logs.configure(log_format, log_level)
+    Supervisor(load, processes, grace).run()

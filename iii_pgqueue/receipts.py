@@ -1,0 +1,38 @@
+"""Job ids: version 7 UUIDs, made by the client so that a buffered job already has its receipt."""
+
+from __future__ import annotations
+
+import os
+import time
+from uuid import UUID
+
+from iii_pgqueue.errors import InvalidInput
+
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+
+# Random halves are made in bulk: each system call would hand the GIL to another thread.
+_tails: list[str] = []
+os.register_at_fork(after_in_child=_tails.clear)
+
+
+def new() -> str:
+    while True:
+        try:
+            tail = _tails.pop()
+        except IndexError:
+            _refill()
+        else:
+            moment = f"{time.time_ns() // 1_000_000:012x}"
+            return f"{moment[:8]}-{moment[8:]}-7{tail}"
+
+
+def parse(receipt: object) -> str:
+    try:
+        return str(UUID(str(receipt).strip()))
+    except ValueError:
+        raise InvalidInput(f"{receipt!r:.80} is not a receipt, which is a UUID") from None
+
+
+def _refill() -> None:
+    chunks = os.urandom(10 * 256).hex(" ", 10).split()
+    _tails.extend([f"{h[:3]}-{_VARIANT[h[3]]}{h[4:7]}-{h[8:]}" for h in chunks])

@@ -1,0 +1,95 @@
+"""A call of one SQL routine, and what its failure means."""
+
+from __future__ import annotations
+
+import getpass
+import os
+from functools import cache
+from typing import Protocol
+
+from iii_pgqueue.errors import (
+    DatabaseError,
+    DatabaseUnavailable,
+    IIIError,
+    InvalidInput,
+    Revoked,
+    SchemaError,
+    TransactionError,
+    UnknownQueue,
+)
+from iii_pgqueue.steps import Op
+
+DEADLOCK = "40P01"
+LOCK_TIMEOUT = "55P03"
+_READ_ONLY = "25006"
+_UNDEFINED = ("3F000", "42883", "42P01")
+_OURS: dict[str | None, type[IIIError]] = {
+    "II001": InvalidInput,
+    "II002": Revoked,
+    "II003": Revoked,
+    "II004": TransactionError,
+    "II005": UnknownQueue,
+}
+
+
+class Call:
+    """`select iii.ROUTINE(...)`. Arguments and the answer are text, which any driver carries."""
+
+    __slots__ = ("arguments", "routine")
+
+    def __init__(self, routine: str, *arguments: str | None) -> None:
+        self.routine = routine
+        self.arguments = arguments
+
+    def sql(self, placeholder: str = "%s") -> str:
+        """The statement. A `{}` in the placeholder stands for the argument's number."""
+        return _statement(self.routine, len(self.arguments), placeholder)
+
+
+class Executor(Protocol):
+    """Where a call runs: our pool, the caller's connection or a job's transaction."""
+
+    def call(self, call: Call) -> Op[str | None]: ...
+
+
+@cache
+def _statement(routine: str, count: int, placeholder: str) -> str:
+    return f"select iii.{routine}({','.join(placeholder.format(n + 1) for n in range(count))})"
+
+
+def own_error(sqlstate: str | None, message: str) -> IIIError | None:
+    """The error to raise if our routines refused, or are missing."""
+    if sqlstate in _OURS:
+        return _OURS[sqlstate](message)
+    if sqlstate in _UNDEFINED and "iii" in message:
+        return SchemaError(
+            f"the iii schema is missing or too old; run `iii-pg migrate` ({message})"
+        )
+    return None
+
+
+def server_error(sqlstate: str | None, message: str) -> IIIError:
+    # A read-only server is a primary that has stepped down: another may have taken its place.
+    if sqlstate is None or sqlstate == _READ_ONLY or sqlstate.startswith(("08", "57P")):
+        return DatabaseUnavailable(f"lost the database: {message}", sqlstate)
+    return own_error(sqlstate, message) or DatabaseError(message, sqlstate)
+
+
+def sqlstate_of(error: BaseException | None) -> str | None:
+    """The SQLSTATE of any driver's error, however a framework has wrapped it."""
+    for _ in range(10):  # a chain of causes may be circular
+        if error is None:
+            break
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        if isinstance(code, str):
+            return code
+        error = error.__cause__
+    return None
+
+
+def os_user() -> str:
+    """The actor in the audit log, unless the caller knows better."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"

@@ -1,0 +1,146 @@
+"""New jobs, as calls of `iii._insert`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from iii_pgqueue import codec
+from iii_pgqueue.errors import DatabaseError, InvalidInput, UnknownQueue
+from iii_pgqueue.steps import Op
+from iii_pgqueue.store.call import Call, Executor
+from iii_pgqueue.store.link import BEGIN
+from iii_pgqueue.store.pool import Pool
+
+Duration: TypeAlias = float | timedelta
+# Queue, function and settings: what the jobs of one call share.
+Kind: TypeAlias = tuple[str, str, str | None]
+# Kind, id, payload, parent and metadata. An empty string is a missing value.
+NewJob: TypeAlias = tuple[Kind, str, str, str, str]
+
+_MAX_PRIORITY = 2**31 - 1
+_CHUNK_JOBS = 1000
+_CHUNK_BYTES = 4 * 2**20
+_STATEMENT_BYTES = 256 * 2**20
+
+
+def settings(
+    delay: Duration | None = None,
+    run_at: datetime | None = None,
+    priority: int = 0,
+    dedupe_key: object = None,
+    dedupe_for: Duration | None = None,
+) -> str | None:
+    """The options of an enqueue, checked, as `iii._insert` takes them."""
+    chosen: dict[str, Any] = {}
+    if delay is not None:
+        chosen["delay"] = codec.seconds(delay, "delay")
+    if run_at is not None:
+        if delay is not None:
+            raise InvalidInput("give delay or run_at, not both")
+        if not isinstance(run_at, datetime) or run_at.utcoffset() is None:
+            raise InvalidInput("run_at must be a datetime with a time zone")
+        if run_at.year > 9998:
+            raise InvalidInput("run_at must be before the year 9999")
+        chosen["run_at"] = max(run_at, datetime.fromtimestamp(0, UTC)).astimezone(UTC)
+    if priority != 0:
+        if not isinstance(priority, int) or abs(priority) > _MAX_PRIORITY:
+            raise InvalidInput(f"priority must be an integer within ±{_MAX_PRIORITY:,}")
+        chosen["priority"] = int(priority)
+    if dedupe_key is not None:
+        chosen["dedupe_key"] = codec.name(dedupe_key, "dedupe_key")
+    if dedupe_for is not None:
+        if dedupe_key is None:
+            raise InvalidInput("dedupe_for needs a dedupe_key")
+        chosen["dedupe_for"] = codec.seconds(dedupe_for, "dedupe_for")
+    return codec.dumps(chosen) if chosen else None
+
+
+def insert_one(target: Executor, job: NewJob) -> Op[str]:
+    """Returns the job's receipt, or that of the job that has its dedupe key."""
+    (queue, function_id, options), receipt, payload, parent, metadata = job
+    call = Call(
+        "_insert", queue, function_id, receipt, payload, parent or None, metadata or None, options
+    )
+    return _check((yield from target.call(call))) or receipt
+
+
+def insert_all(target: Executor, jobs: Iterable[NewJob]) -> Op[None]:
+    """Add jobs of one kind, all or none."""
+    if isinstance(target, Pool):
+        yield from _stream(target, _chunks(jobs, _CHUNK_JOBS, _CHUNK_BYTES))
+        return
+    # One statement, since we may not open or undo a transaction on this connection.
+    chunks = _chunks(jobs, None, _STATEMENT_BYTES)
+    if chunk := next(chunks, None):
+        if next(chunks, None):
+            raise InvalidInput("enqueue_many takes 256 MiB at most within a transaction of yours")
+        _check((yield from target.call(Call("_insert", *_arguments(chunk)))), 0)
+
+
+def deferred(jobs: list[NewJob]) -> str | None:
+    """Jobs of any kinds, as the `children` of a routine. Each queue's keep their order."""
+    if not jobs:
+        return None
+    by_queue = sorted(jobs, key=lambda job: job[0][0])
+    return codec.dumps([_arguments(list(run)) for _, run in groupby(by_queue, itemgetter(0))])
+
+
+def _stream(pool: Pool, chunks: Iterator[list[NewJob]]) -> Op[None]:
+    """One transaction, in which the server stores a chunk while we encode the next."""
+    first = next(chunks, None)
+    if first is None:
+        return
+    link = yield from pool.acquire()
+    try:
+        yield from link.send([BEGIN, Call("_insert", *_arguments(first))])
+        sent, start = len(first), 0
+        for chunk in chain(chunks, [[]]):
+            statement = Call("_insert", *_arguments(chunk)) if chunk else "commit"
+            _check((yield from link.receive())[-1], start)
+            yield from link.send([statement])
+            sent, start = sent + len(chunk), sent
+        yield from link.receive()
+    except InvalidInput:
+        with suppress(DatabaseError):
+            yield from link.batch(["rollback"])
+        raise
+    finally:
+        pool.release(link)
+
+
+def _chunks(jobs: Iterable[NewJob], count: int | None, size: int) -> Iterator[list[NewJob]]:
+    chunk: list[NewJob] = []
+    used = 0
+    for job in jobs:
+        chunk.append(job)
+        used += len(job[2]) + len(job[4])
+        if len(chunk) == count or used > size:
+            yield chunk
+            chunk, used = [], 0
+    if chunk:
+        yield chunk
+
+
+def _arguments(jobs: Sequence[NewJob]) -> list[str | None]:
+    kinds, ids, payloads, parents, metadatas = zip(*jobs, strict=True)
+    queue, function_id, options = kinds[0]
+    optional = ["\n".join(lines) if any(lines) else None for lines in (parents, metadatas)]
+    return [queue, function_id, "\n".join(ids), "\n".join(payloads), *optional, options]
+
+
+def _check(answer: str | None, start: int | None = None) -> str | None:
+    """Raise a refusal; `start` is the place of the call's first job in a longer list."""
+    if answer is None:
+        return None
+    verdict = codec.decode(answer)
+    if "existing" in verdict:
+        return str(verdict["existing"])
+    if "unknown_queue" in verdict:
+        raise UnknownQueue(verdict["refused"])
+    error = InvalidInput(verdict["refused"])
+    raise error if start is None else error.at(start + verdict["index"])

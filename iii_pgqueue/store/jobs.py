@@ -1,0 +1,94 @@
+"""Looking up and acting on jobs that exist."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Any, Literal, Self, TypeAlias
+
+from iii_pgqueue import codec
+from iii_pgqueue.errors import InvalidInput
+from iii_pgqueue.steps import Op
+from iii_pgqueue.store.call import Call, Executor, os_user
+
+Status: TypeAlias = Literal[
+    "scheduled", "queued", "running", "retrying", "completed", "cancelled", "dead"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    """A row of `iii.job_status`."""
+
+    id: str
+    queue: str
+    function_id: str
+    status: Status
+    payload: Any
+    result: Any
+    metadata: dict[str, Any] | None
+    group_key: str | None
+    dedupe_key: str | None
+    priority: int
+    attempt: int
+    run_at: datetime
+    enqueued_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    last_error: str | None
+    parent_id: str | None
+    progress: Any
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        values = {field.name: row[field.name] for field in fields(cls)}
+        for key in ("run_at", "enqueued_at", "started_at", "finished_at"):
+            values[key] = values[key] and datetime.fromisoformat(values[key]).astimezone(UTC)
+        return cls(**values)
+
+
+def find(target: Executor, receipt: str) -> Op[JobRecord | None]:
+    row = yield from _read(target, "_job", receipt)
+    return None if row is None else JobRecord.from_json(row)
+
+
+def outcome(target: Executor, receipt: str) -> Op[tuple[Status, Any, str | None] | None]:
+    """The job's status, result and last error."""
+    row = yield from _read(target, "_outcome", receipt)
+    return None if row is None else (row[0], row[1], row[2])
+
+
+def _read(target: Executor, routine: str, receipt: str) -> Op[Any]:
+    answer = yield from target.call(Call(routine, receipt))
+    try:
+        return codec.decode(answer)
+    except ValueError as error:  # SQL can store numbers that Python won't read
+        raise InvalidInput(f"job {receipt} can't be read: {error}") from None
+
+
+def cancel(target: Executor, receipt: str, running: bool, actor: str | None = None) -> Op[bool]:
+    call = Call("_cancel", receipt, str(bool(running)), actor or os_user())
+    return (yield from target.call(call)) == "true"
+
+
+def set_paused(target: Executor, queue: str, paused: bool, actor: str | None = None) -> Op[bool]:
+    """Returns whether that changed anything."""
+    call = Call("_set_paused", codec.name(queue, "queue"), str(paused), actor or os_user())
+    return (yield from target.call(call)) == "true"
+
+
+def resolve_dead(
+    target: Executor,
+    action: Literal["redrive", "discard"],
+    *,
+    queue: str | None = None,
+    ids: Sequence[str] | None = None,
+    function_id: str | None = None,
+    error: str | None = None,
+    actor: str | None = None,
+) -> Op[int]:
+    """Redrive or discard the dead letters that match every given filter. Returns how many."""
+    given = {"queue": queue, "ids": ids, "function_id": function_id, "error": error}
+    wanted = codec.encode({k: v for k, v in given.items() if v is not None}, "the filter")
+    return int((yield from target.call(Call(f"_{action}", wanted, actor or os_user()))) or 0)

@@ -1,0 +1,110 @@
+"""Connections on demand. One pool serves threads and any number of event loops.
+
+Unlike psycopg_pool it has no threads, so a process may fork at any time.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+from iii_pgqueue.steps import Await, Blocking, Op, StallsLoop
+from iii_pgqueue.store.call import Call
+from iii_pgqueue.store.link import Link
+
+_IDLE_SECONDS = 10.0
+
+
+class Pool:
+    def __init__(self, url: str, limit: int = 10, timeout: float | None = None) -> None:
+        self.url = url
+        self.limit = limit
+        self.timeout = timeout
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: deque[Link] = deque()
+        self._waiters: deque[Future[Link | None]] = deque()
+        self._lent = 0
+
+    def call(self, call: Call) -> Op[str | None]:
+        """Run a call, which commits by itself."""
+        link = yield from self.acquire()
+        try:
+            return (yield from link.call(call, self.timeout))
+        finally:
+            self.release(link)
+
+    def acquire(self) -> Op[Link]:
+        # Those who would give a connection back may be tasks of the loop that we'd stall.
+        overdraw = self._lent >= self.limit and (yield StallsLoop())
+        with self._lock:
+            link = turn = None
+            if self._lent < self.limit or overdraw:
+                self._lent += 1
+                link = self._idle.pop() if self._idle else None
+            else:
+                turn = Future[Link | None]()
+                self._waiters.append(turn)
+        if turn is not None:
+            try:
+                link = yield Await(turn)
+            except BaseException:
+                if not turn.cancel():
+                    self.release(turn.result())
+                raise
+        if link is not None and not link.hung_up():
+            return link
+        try:
+            fresh: Link = yield Blocking(partial(Link, self.url))
+        except BaseException:
+            self.release(None)
+            raise
+        return fresh
+
+    def release(self, link: Link | None) -> None:
+        if link is not None and not link.idle:
+            link.close()
+            link = None
+        with self._lock:
+            while self._waiters:
+                turn = self._waiters.popleft()
+                if turn.set_running_or_notify_cancel():
+                    turn.set_result(link)
+                    return
+            self._lent -= 1
+            if link is not None:
+                link.idle_since = time.monotonic()
+                self._idle.append(link)
+        if len(self._idle) > 1:
+            self.trim(keep=1)
+
+    def trim(self, keep: int = 0, idle_seconds: float = _IDLE_SECONDS) -> None:
+        """Close the connections that a burst has left unused."""
+        limit = time.monotonic() - idle_seconds
+        with self._lock:
+            while len(self._idle) > keep and self._idle[0].idle_since <= limit:
+                self._idle.popleft().close()
+
+    def close(self) -> None:
+        """Close what is idle. The pool stays usable."""
+        self.trim(idle_seconds=0)
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _forget_parents_connections() -> None:
+    # psycopg does not close a handle that another process made, so the parent's stay usable.
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_parents_connections)

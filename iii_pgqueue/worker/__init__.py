@@ -1,0 +1,1 @@
+"""Runs jobs. `Worker` is one process's threads; `Supervisor` runs such processes."""

@@ -1,0 +1,95 @@
+"""Where a worker's next claim on a queue starts to look.
+
+A claim from the front of the index walks every dead entry that vacuum has not removed, which
+is all of them while an old snapshot is open. So the worker remembers how far it has got.
+
+A job may still appear behind that point, if its transaction commits late. But a transaction
+has its id before it reads the clock for `run_at`, and each claim reports which ids are open. So
+for each open transaction the cursor knows the earliest `run_at` that it can have written, and
+goes back to that when it ends.
+"""
+
+from __future__ import annotations
+
+from iii_pgqueue.store.exchange import Claim, Position
+
+_NO_LOWEST = -(2**31)
+_MIN_REACH = 4
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.settled = 0
+        """Every job numbered up to this has committed, or never will."""
+        self._candidate: tuple[int, int] | None = None  # a job number, and an id taken after it
+        self._open: dict[int, int] = {}  # transaction: the earliest run_at that it can write
+        self._began = 0
+        self._rewinds: int | None = None
+        self._reach = _MIN_REACH
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Look at the whole queue again."""
+        self.since = 0
+        """Whatever became due before this is either taken or in a lane."""
+        self._lanes: dict[int, tuple[int, int]] = {}  # priority: where its backlog resumes
+
+    def lanes(self) -> tuple[list[Position], int]:
+        """The highest lanes, and the lowest priority that a claim from them may take."""
+        lanes = self._lanes
+        # The server reports arrivals only for other priorities, which keeps this one cheap.
+        self._lower(0, (self.since, 0))
+        self._sent = sorted(lanes, reverse=True)[: self._reach]
+        self._lowest = self._sent[-1] if len(self._sent) < len(lanes) else _NO_LOWEST
+        return [(priority, *lanes[priority]) for priority in self._sent], self._lowest
+
+    def advance(self, claim: Claim, began: int, newest: int | None) -> bool:
+        """Take in the answer to `lanes`. Returns whether jobs may be waiting that it missed."""
+        rewound = self._rewinds is not None and claim.rewinds != self._rewinds
+        self._rewinds = claim.rewinds
+        missed = False
+        if claim.snapshot is not None:
+            self._move_lanes(claim)
+            missed = self._move_since(claim.snapshot, began, newest)
+            missed |= claim.last is None and bool(self._lanes)
+            if claim.resume is not None:
+                self.since, missed = min(self.since, claim.resume), True
+        if rewound:
+            self.rewind()
+        return missed or rewound
+
+    def _lower(self, priority: int, position: tuple[int, int]) -> None:
+        self._lanes[priority] = min(self._lanes.get(priority, position), position)
+
+    def _move_lanes(self, claim: Claim) -> None:
+        lanes, searched = self._lanes, self._sent
+        if claim.arrivals:
+            for priority, run_at, seq in claim.arrivals:
+                self._lower(priority, (run_at, seq))
+            searched = [priority for priority in lanes if priority >= self._lowest]
+        emptied = [p for p in searched if claim.last is None or p > claim.last[0]]
+        for priority in emptied:
+            del lanes[priority]
+        if claim.last is not None:
+            lanes[claim.last[0]] = claim.last[1], claim.last[2]
+        self._reach = max(2 * len(emptied), _MIN_REACH)
+
+    def _move_since(self, snapshot: str, began: int, newest: int | None) -> bool:
+        own, _, xmax, listed = snapshot.split(":")
+        xid, was_open, looked_from = int(own), self._open, self.since
+        # A snapshot lists no id from xmax up, but each of those below our own is open.
+        now_open = [*range(int(xmax), xid), *(map(int, listed.split(",")) if listed else ())]
+        self._open = {other: was_open.get(other, self._began) for other in now_open}
+        self.since, missed = began, False
+        for other, earliest in was_open.items():
+            if other not in self._open and earliest < looked_from:
+                self.since, missed = min(self.since, earliest), True
+        # Most transactions end before the next claim. Allowing for that now saves a second one.
+        if not self._open.keys() <= was_open.keys():
+            self.since = min(self.since, self._began)
+        self._began = began
+
+        number, taken_after = self._candidate = self._candidate or (newest or 0, xid)
+        if not now_open or min(now_open) > taken_after:
+            self.settled, self._candidate = number, None
+        return missed

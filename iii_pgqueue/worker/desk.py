@@ -1,0 +1,63 @@
+"""What a worker offers its attempts."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction
+from iii_pgqueue.registry import Registry
+from iii_pgqueue.steps import Await, Op, StallsLoop, run
+from iii_pgqueue.store import state
+from iii_pgqueue.store.call import Call
+from iii_pgqueue.store.pool import Pool
+from iii_pgqueue.store.state import Place
+from iii_pgqueue.worker.service import Service
+
+CALL_TIMEOUT = 15.0
+_TRANSACTIONS = 32
+_READS = 200
+
+
+class WorkerDesk:
+    def __init__(self, url: str, registry: Registry, worker_name: str) -> None:
+        self.url = url
+        self.registry = registry
+        self.worker_name = worker_name
+        self.stopping = False
+        self.group_fields: Mapping[str, str | None] = {}
+        self.pool = Pool(url, limit=4, timeout=CALL_TIMEOUT)
+        self.transactions = Pool(url, limit=_TRANSACTIONS)
+        self.reader = Service("reads", self._read_together)
+        self._reads: deque[tuple[Place, Future[str | None]]] = deque()
+
+    def call(self, call: Call) -> Op[str | None]:
+        return self.pool.call(call)
+
+    def transaction(self, attempt: Attempt) -> Transaction:
+        return self.registry.host.transaction(attempt) or PooledTransaction(self.transactions)
+
+    def read(self, place: Place) -> Op[str | None]:
+        if self.reader.closed or (yield StallsLoop()):
+            return (yield from state.read(self.pool, [place]))[0]
+        answer = Future[str | None]()
+        self._reads.append((place, answer))
+        self.reader.wake()
+        value: str | None = yield Await(answer)
+        return value
+
+    def _read_together(self) -> float | None:
+        """One query answers every attempt that has asked since the last."""
+        taken = [self._reads.popleft() for _ in range(min(len(self._reads), _READS))]
+        asked = [read for read in taken if read[1].set_running_or_notify_cancel()]
+        if asked:
+            try:
+                values = run(state.read(self.pool, [place for place, _ in asked]))
+            except Exception as error:
+                for _, answer in asked:
+                    answer.set_exception(error)
+            else:
+                for (_, answer), value in zip(asked, values, strict=True):
+                    answer.set_result(value)
+        return 0 if self._reads else None

@@ -1,0 +1,85 @@
+"""Heartbeats for a set of processes, and the recovery of jobs from workers that have none."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from iii_pgqueue.codec import decode
+from iii_pgqueue.errors import ConfigError, DatabaseError
+from iii_pgqueue.steps import run
+from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call
+from iii_pgqueue.store.link import Link
+
+_TIMEOUT = 3
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+class Exit(NamedTuple):
+    cause: str | None = None
+    """Why the process died, if it did not leave on purpose."""
+    overdue: bool = False
+
+
+def liveness_seconds() -> float:
+    """How long a worker may be silent before it is presumed dead."""
+    text = os.environ.get("III_LIVENESS_SECONDS") or "10"
+    if not text.replace(".", "", 1).isdecimal() or not 1 <= float(text) <= 86_400:
+        raise ConfigError(f"III_LIVENESS_SECONDS must be from 1 to 86400, not {text!r}")
+    return float(text)
+
+
+class Keeper:
+    def __init__(self, url: str, keeper: str) -> None:
+        self._url = url
+        self._id = keeper
+        self._link: Link | None = None
+        self._silence = liveness_seconds()
+        self.interval = min(self._silence / 10, 1.0)
+        self._steady_since = self._beat_at = -math.inf
+
+    def beat(self, alive: Collection[int], exits: Mapping[int, Exit], reap: bool = True) -> int:
+        """Vouch for some processes, and retire the workers of those that have exited.
+
+        Returns how many suspects wait for a process of their own.
+        """
+        pids = f"{{{','.join(map(str, alive))}}}"
+        report = decode(self._call(Call("_beat", self._id, pids, str(self._silence))))
+        now = time.monotonic()
+        # After an outage everyone looks dead, so they get time to report.
+        if now > self._beat_at + 0.4 * self._silence:
+            self._steady_since = now
+        self._beat_at = now
+
+        for worker, pid in report["own"]:
+            if pid in exits:
+                self._retire(worker, exits[pid])
+        if reap and now > self._steady_since + 0.8 * self._silence:
+            for worker, name in report["silent"]:
+                self._reap(worker, name)
+        return int(report["suspects"])
+
+    def close(self) -> None:
+        self._link = None
+
+    def _reap(self, worker: int, name: str) -> None:
+        try:
+            jobs = self._retire(worker, Exit("its worker stopped sending heartbeats"))
+        except DatabaseError as error:
+            if error.sqlstate not in (LOCK_TIMEOUT, DEADLOCK):  # another keeper is at it
+                raise
+        else:
+            log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)
+
+    def _retire(self, worker: int, end: Exit) -> str | None:
+        return self._call(Call("_retire", str(worker), end.cause, str(end.overdue)))
+
+    def _call(self, call: Call) -> str | None:
+        if self._link is None or self._link.broken or self._link.hung_up():
+            self._link = Link(self._url, connect_timeout=_TIMEOUT)
+        return run(self._link.call(call, _TIMEOUT))

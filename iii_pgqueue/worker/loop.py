@@ -1,0 +1,281 @@
+"""The exchange loop: one call reports every attempt that has ended, and claims the next."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import deque
+from operator import attrgetter
+from queue import Empty, SimpleQueue
+
+from iii_pgqueue.attempt import Attempt
+from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
+from iii_pgqueue.store import exchange
+from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call, sqlstate_of
+from iii_pgqueue.store.enqueue import NewJob
+from iii_pgqueue.store.exchange import Claim, Want
+from iii_pgqueue.store.state import Place
+from iii_pgqueue.worker.cursor import Cursor
+from iii_pgqueue.worker.desk import WorkerDesk
+from iii_pgqueue.worker.listener import EVERYTHING, Listener
+from iii_pgqueue.worker.membership import Membership
+from iii_pgqueue.worker.queue import Queue
+from iii_pgqueue.worker.runners import Tasks, Threads
+from iii_pgqueue.worker.service import Service
+from iii_pgqueue.worker.settings import Settings
+from iii_pgqueue.worker.stragglers import Stragglers, log_failure
+from iii_pgqueue.worker.watchdog import Watchdog
+
+_REPORT_BYTES = 16 * 2**20
+_REFRESH_SECONDS = 5.0
+_BURST_POLL = 0.1
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+class Loop:
+    def __init__(self, settings: Settings, desk: WorkerDesk, watchdog: Watchdog) -> None:
+        self._settings = settings
+        self._desk = desk
+        self._watchdog = watchdog
+        self._held = watchdog.held
+        # Ended attempts, and the names of queues to look at.
+        self._inbox: SimpleQueue[Attempt | str] = SimpleQueue()
+        self._ended: deque[Attempt] = deque()
+        self._queues: dict[str, Queue] = {}
+        self._joined = True
+        self._refresh_at = 0.0
+        self._suspects_until = math.inf if settings.solo else 0.0
+        self._suspect_running = False
+        self.finished = False
+        """Whether a burst or solo worker has run out of work."""
+        self.member = Membership(settings, desk)
+        self.threads, self.tasks = Threads(self._inbox.put), Tasks(self._inbox.put)
+        self.stragglers = Stragglers(self._inbox.put)
+        self.listener = Listener(settings.url, self._inbox.put)
+        self.service = Service("exchange", self._turn)
+
+    def nudge(self) -> None:
+        self._inbox.put(EVERYTHING)
+
+    def isolate(self) -> None:
+        """Let the running jobs end, then run suspects alone. If they don't end soon, carry on."""
+        now = time.monotonic()
+        if not self._held or now > self._suspects_until + 15:
+            self._suspects_until = now + 5
+            self.nudge()
+
+    def _turn(self) -> float:
+        try:
+            if not self._joined:
+                self._rejoin()
+            while not self.service.closed:
+                self._collect()
+                self._exchange()
+        except Revoked:
+            log.warning("this worker was presumed dead, so its attempts are void; joining again")
+            self._watchdog.revoke_all()
+            self.member.renew()
+            self._joined = False
+        except Exception:
+            self.member.link, self._joined = None, False
+            raise
+        return 0
+
+    def _rejoin(self) -> None:
+        self.member.join(list(self._held))
+        self._joined = True
+        for queue in self._queues.values():
+            # After a failover, even the clock and the job numbers may have gone back.
+            queue.cursor, queue.due = Cursor(), 0.0
+        log.info("connected again")
+
+    def _room(self, now: float) -> int:
+        if self._desk.stopping:
+            return 0
+        running = len(self._held) - len(self._ended)
+        self._suspect_running &= running > 0
+        if self._suspect_running or now < self._suspects_until:
+            return 0 if running else 1
+        return self._settings.max_running - running
+
+    def _collect(self) -> None:
+        """Wait until there is something to report or to ask for."""
+        now = time.monotonic()
+        if now >= self._refresh_at or self.member.version != self._desk.registry.version:
+            self._refresh(now)
+        queues = self._queues.values()
+        room = self._room(now)
+        wait = min([self._refresh_at, *(0 if q.more and room else q.due for q in queues)]) - now
+        if wait > 0 and not self._ended and self._inbox.empty():
+            self.listener.update(
+                self.member.id,
+                (queue.name for queue in queues if queue.hungry and room),
+                (queue.name for queue in queues if queue.blocked and room),
+            )
+            if not self._held:
+                wait = min(wait, self._on_idle(now))
+            try:
+                self._receive(self._inbox.get(timeout=wait))
+            except Empty:
+                return
+        for _ in range(self._inbox.qsize()):
+            item = self._inbox.get_nowait()
+            if type(item) is Attempt:
+                self._ended.append(item)
+            else:
+                self._receive(item)
+
+    def _receive(self, item: Attempt | str) -> None:
+        if isinstance(item, Attempt):
+            self._ended.append(item)
+        elif item == EVERYTHING:
+            self._refresh_at = 0.0
+            self._watchdog.check_cancels()
+            for each in self._queues.values():
+                each.due = 0.0
+        elif (queue := self._queues.get(item)) and queue.running < queue.concurrency:
+            queue.due = 0.0
+
+    def _refresh(self, now: float) -> None:
+        changed = self.member.version != self._desk.registry.version
+        self.member.refresh()
+        self._refresh_at = now + _REFRESH_SECONDS
+        self._queues = {name: self._queues.get(name) or Queue(name) for name in self.member.queues}
+        if changed:
+            for queue in self._queues.values():
+                queue.cursor.rewind()
+                queue.due = 0.0
+
+    def _on_idle(self, now: float) -> float:
+        """Nothing runs and nothing is due. Returns how soon to think again."""
+        if now < self._suspects_until and not any(q.blocked for q in self._queues.values()):
+            if self._settings.solo:
+                self._finish()
+            else:
+                self._suspects_until = now
+                self.nudge()
+        elif self._settings.burst and not self.finished and not self._settings.solo:
+            if self.member.call(Call("_has_work", self.member.id)) == "true":
+                return _BURST_POLL
+            self._finish()
+        return math.inf
+
+    def _finish(self) -> None:
+        self.finished = self._desk.stopping = True
+        self._watchdog.alarm()
+
+    def _exchange(self) -> None:
+        member, queues, now = self.member, self._queues, time.monotonic()
+        room = self._room(now)
+        report = _Report(self._ended, queues)
+        room = max(room - len(self._ended), 0)  # what did not fit in the report still holds slots
+        wants = self._wants(room, now)
+        if not wants:
+            return
+        assert member.epoch is not None
+        call = exchange.request(
+            *(member.id, member.epoch, wants, max(queues[w.queue].cursor.settled for w in wants)),
+            *(report.completed, report.results, report.writes, report.children),
+            [
+                attempt.failure_arguments(attempt.failure)
+                for attempt in report.failed
+                if attempt.failure
+            ],
+        )
+        try:
+            text = member.call(call)
+        except IIIError as error:
+            self._salvage(report, error)
+            return
+        self._held.difference_update(report.attempts)
+
+        answer = exchange.parse(text, member.id, wants)
+        answered = time.monotonic()
+        for want, (claim, lines) in zip(wants, answer.claims, strict=True):
+            queues[want.queue].note(want, answer, claim, sum(map(len, lines)), now, answered)
+            if lines:
+                self._suspect_running = want.suspects_only
+                self._start(claim, lines, answered)
+        for attempt, fate in zip(report.failed, answer.fates or (), strict=True):
+            log_failure(attempt, fate)
+        if self._desk.stopping and not self._held:
+            self._watchdog.alarm()
+
+    def _wants(self, room: int, now: float) -> list[Want]:
+        """Share the process's room among the queues that are due, longest unserved first."""
+        due = [q for q in self._queues.values() if q.due <= now or (q.more and room)]
+        due.sort(key=attrgetter("served"))
+        wants = []
+        for place, queue in enumerate(due):
+            share = min(queue.appetite, -(-room // (len(due) - place)))
+            room -= share
+            wants.append(queue.want(share, now < self._suspects_until, now))
+        return sorted(wants)
+
+    def _salvage(self, report: _Report, error: IIIError) -> None:
+        """The exchange failed as a whole, or its answer was lost."""
+        for attempt in report.attempts:
+            self._queues[attempt.claim.queue].running += 1
+        self._ended.extend(attempt for attempt in report.attempts if attempt.settled)
+        unsettled = [attempt for attempt in report.attempts if not attempt.settled]
+        self.stragglers.add(unsettled)
+        # With attempts in it, the fault may be one of theirs; the next call will tell.
+        blameless = not unsettled and sqlstate_of(error) not in (LOCK_TIMEOUT, DEADLOCK)
+        if blameless or isinstance(error, DatabaseUnavailable):
+            raise error
+
+    def _start(self, claim: Claim, lines: list[str], now: float) -> None:
+        desk, handlers = self._desk, self.member.handlers
+        usual = now + claim.timeout_ms / 1000 if claim.timeout_ms else math.inf
+        earliest = usual
+        plain: list[Attempt] = []
+        awaited: list[Attempt] = []
+        for line in lines:
+            receipt, place, number, extras, payload = line.split("\t")
+            handler = handlers[place]
+            deadline = usual
+            if handler.timeout is not ...:
+                deadline = now + (handler.timeout or math.inf)
+                earliest = min(earliest, deadline)
+            attempt = Attempt(desk, claim, handler, receipt, number, extras, payload, deadline)
+            (awaited if handler.is_async else plain).append(attempt)
+        self._watchdog.hold(plain + awaited, earliest)
+        if plain:
+            self.threads.start(plain)
+        if awaited:
+            self.tasks.start(awaited)
+
+
+class _Report:
+    """Ended attempts, taken from the backlog, in the form that an exchange sends."""
+
+    def __init__(self, ended: deque[Attempt], queues: dict[str, Queue]) -> None:
+        self.attempts: list[Attempt] = []
+        self.failed: list[Attempt] = []
+        self.completed: list[str] = []
+        self.results: dict[str, str] = {}
+        self.writes: dict[Place, tuple[str | None, str | None]] = {}
+        self.children: list[NewJob] = []
+        size = 0
+        while ended and size < _REPORT_BYTES:
+            attempt = ended.popleft()
+            self.attempts.append(attempt)
+            queue = queues[attempt.claim.queue]
+            queue.running -= 1
+            queue.due = 0.0
+            if attempt.settled:
+                continue
+            if attempt.failure is not None:
+                self.failed.append(attempt)
+                size += len(attempt.failure.detail or "")
+                continue
+            self.completed.append(attempt.id)
+            if attempt.result is not None:
+                self.results[attempt.id] = attempt.result
+                size += len(attempt.result)
+            if attempt.buffered:
+                self.writes.update(attempt.writes or ())
+                self.children += attempt.children or ()
+                size += attempt.buffered

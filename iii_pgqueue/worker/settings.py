@@ -1,0 +1,38 @@
+"""How a worker process is to run."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from iii_pgqueue.config import ConfigSource
+
+MAX_RUNNING = 1000
+GRACE_SECONDS = 25.0
+
+
+def new_id() -> str:
+    """For a worker or a keeper. It fits a double, so any JSON reader keeps it whole."""
+    return str(secrets.randbits(53))
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Settings:
+    url: str
+    config: ConfigSource = None
+    name: str | None = None
+    queues: Sequence[str] | None = None
+    """None for all, those added later included."""
+    burst: bool = False
+    max_running: int = MAX_RUNNING
+    grace: float = GRACE_SECONDS
+    keeper: str = field(default_factory=new_id)
+    solo: bool = False
+    """Run only suspects, one at a time, and leave when there are none."""
+
+    @property
+    def worker_name(self) -> str:
+        return self.name or f"{socket.gethostname()}:{os.getpid()}"

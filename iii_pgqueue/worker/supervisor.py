@@ -1,0 +1,183 @@
+"""Runs worker processes: sends their heartbeats, frees their jobs and replaces them.
+
+It runs no handler, so a held GIL is not taken for death. It has no thread, so it may fork.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from iii_pgqueue.errors import IIIError
+from iii_pgqueue.registry import Registry
+from iii_pgqueue.worker.child import HURRY, Child
+from iii_pgqueue.worker.keeper import Exit, Keeper
+from iii_pgqueue.worker.service import Complaints
+from iii_pgqueue.worker.settings import GRACE_SECONDS, Settings, new_id
+from iii_pgqueue.worker.watchdog import STUCK_SECONDS
+from iii_pgqueue.worker.worker import Worker
+
+_SOLOS = 4
+_EXIT_SECONDS = 1.5
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        load: Callable[[], tuple[Settings, Registry]],
+        processes: int = 1,
+        grace: float = GRACE_SECONDS,
+        sidecars: Mapping[str, Callable[[], None]] | None = None,
+    ) -> None:
+        """`load` imports the application, in each child. A sidecar gets a process of its own."""
+        self.id = new_id()
+        self._load = load
+        self._processes = processes
+        self._grace = grace
+        self._sidecars = sidecars or {}
+        self._children: list[Child] = []
+        self._exits: dict[int, Exit] = {}
+        self._keeper: Keeper | None = None  # known once a child has found the database
+        self._complaints = Complaints("heartbeat")
+        self._kill_at = math.inf
+        self._beat_at = self._spawn_at = 0.0
+        self._false_starts = 0
+        self._failure: str | None = None
+
+    @property
+    def _stopping(self) -> bool:
+        return self._kill_at < math.inf
+
+    def run(self) -> None:
+        """Until a signal or the end of a burst. Raises if the first process can't start."""
+        wakeups, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGINT, self._on_signal)
+        while True:
+            self._review()
+            if self._exits or time.monotonic() >= self._beat_at:
+                self._beat()
+            if not self._working() and (self._stopping or not self._processes):
+                break
+            self._spawn()
+            wait = max(min(self._beat_at, self._kill_at) - time.monotonic(), 0.05)
+            ready = select.select([wakeups, *(c.pipe for c in self._children)], [], [], wait)[0]
+            if wakeups in ready:
+                os.read(wakeups, 4096)
+        for child in self._children:
+            child.signal(signal.SIGKILL)
+            os.waitpid(child.pid, 0)
+        if self._failure is not None:
+            raise IIIError(self._failure)
+
+    def _working(self) -> list[Child]:
+        return [child for child in self._children if child.role not in self._sidecars]
+
+    def _on_signal(self, *_: object) -> None:
+        hurry = self._stopping
+        wait = _EXIT_SECONDS + (0 if hurry else self._grace)
+        self._kill_at = min(self._kill_at, time.monotonic() + wait)
+        for child in self._working():
+            child.signal(HURRY if hurry else signal.SIGTERM)
+
+    def _review(self) -> None:
+        now = time.monotonic()
+        for child in list(self._children):
+            end = child.poll()
+            if self._keeper is None and "ready" in child.said:
+                self._keeper, self._beat_at = Keeper(child.said["ready"], self.id), 0.0
+            if end is not None:
+                self._children.remove(child)
+                self._on_exit(child, end)
+            elif now >= self._kill_at:
+                child.said["done"] = ""  # the deploy's doing, not a job's
+                child.signal(signal.SIGKILL)
+            elif now > child.deadline.get() + STUCK_SECONDS and not child.frozen:
+                child.overdue = True
+                child.signal(signal.SIGKILL)
+
+    def _on_exit(self, child: Child, end: Exit) -> None:
+        self._exits[child.pid] = end
+        if "finished" in child.said:
+            self._processes -= 1
+        if end.cause is None or self._stopping:
+            return
+        cause = child.said.get("failed", end.cause)
+        if "ready" in child.said:
+            self._false_starts = 0
+            log.error("%s process %d died: %s", child.role, child.pid, cause)
+        elif self._keeper is None:
+            self._failure = child.said.get("failed") or f"the worker did not start: {cause}"
+            self._on_signal()
+        else:
+            self._false_starts += 1
+            log.error("a %s process did not start: %s", child.role, cause)
+        self._spawn_at = child.born + min(0.1 * 2 ** min(self._false_starts, 10), 5.0)
+
+    def _beat(self) -> None:
+        self._beat_at = time.monotonic() + (self._keeper.interval if self._keeper else 1.0)
+        if self._keeper is None:
+            return
+        alive = [child.pid for child in self._children if not child.frozen]
+        try:
+            suspects = self._keeper.beat(alive, self._exits, reap=not self._stopping)
+        except IIIError as error:
+            self._complaints.add(error)
+            return
+        self._exits.clear()
+        solos = [child for child in self._children if child.role == "solo"]
+        starting = sum("ready" not in child.said for child in solos)
+        if not self._stopping and time.monotonic() >= self._spawn_at:
+            for _ in range(min(suspects - starting, _SOLOS - len(solos))):
+                self._fork("solo", partial(self._work, solo=True))
+
+    def _spawn(self) -> None:
+        if self._stopping:
+            return
+        roles = [child.role for child in self._children if "retiring" not in child.said]
+        missing = [role for role in self._sidecars if role not in roles]
+        missing += ["worker"] * (self._processes - roles.count("worker"))
+        if missing and time.monotonic() < self._spawn_at:
+            self._beat_at = min(self._beat_at, self._spawn_at)
+            return
+        for role in missing:
+            self._fork(role, self._work if role == "worker" else self._run_sidecar)
+
+    def _fork(self, role: str, main: Callable[[Child], None]) -> None:
+        child = Child(role, main)
+        self._children.append(child)
+        if self._stopping:  # the signal came during the fork
+            child.signal(signal.SIGTERM)
+
+    def _run_sidecar(self, child: Child) -> None:
+        self._sidecars[child.role]()
+
+    def _work(self, child: Child, solo: bool = False) -> None:
+        """The life of a worker process."""
+        atexit._clear()  # those are the supervisor's
+        settings, registry = self._load()
+        settings = replace(settings, keeper=self.id, grace=self._grace, solo=solo)
+        worker = Worker(settings, registry, child.deadline, partial(child.say, "retiring"))
+        signal.signal(signal.SIGTERM, lambda *_: worker.stop())
+        signal.signal(HURRY, lambda *_: worker.stop(grace=0))
+        worker.prepare()
+        # Said before any job runs, so that a death in one is not taken for a false start.
+        child.say("ready", settings.url)
+        worker.start()
+        worker.wait()
+        if worker.finished and not solo:
+            child.say("finished")
+        atexit._run_exitfuncs()

@@ -1,0 +1,125 @@
+"""Timeouts and cancellation. Looking for them never waits for the database."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import struct
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from iii_pgqueue.attempt import Attempt
+from iii_pgqueue.codec import decode
+from iii_pgqueue.steps import run
+from iii_pgqueue.store.call import Call
+from iii_pgqueue.worker.desk import WorkerDesk
+from iii_pgqueue.worker.service import Service
+
+STUCK_SECONDS = 5.0
+"""How long a handler may go on after it was revoked."""
+_CANCEL_POLL = 1.0
+
+
+class Deadline:
+    """A process's earliest timeout, in memory that its supervisor shares.
+
+    A handler that never lets go of the GIL stops the watchdog too, so the supervisor must act.
+    """
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 8)
+        self.set(math.inf)
+
+    def get(self) -> float:
+        return float(struct.unpack_from("d", self._memory)[0])
+
+    def set(self, moment: float) -> None:
+        self._memory[:] = struct.pack("d", moment)
+
+
+class Watchdog:
+    def __init__(self, desk: WorkerDesk, deadline: Deadline) -> None:
+        self.held: set[Attempt] = set()
+        """Every attempt whose end the database has yet to confirm."""
+        self._desk = desk
+        self._deadline = deadline
+        self._lock = threading.Lock()
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._revoked: deque[Attempt] = deque()
+        self._seen: set[Attempt] = set()
+        self._urgent = False
+        self.errands = Service("watchdog", self._run_errands)
+
+    def hold(self, attempts: list[Attempt], earliest: float) -> None:
+        with self._lock:
+            self.held.update(attempts)
+            if earliest < self._deadline.get():
+                self._deadline.set(earliest)
+                if earliest < time.monotonic() + 1:
+                    self.alarm()
+
+    def alarm(self) -> None:
+        """End `watch`'s wait. Safe in a signal handler."""
+        self._alarm.put(None)
+
+    def watch(self, limit: float) -> Attempt | None:
+        """Wait up to `limit` seconds, revoke what is overdue, and return one that won't stop."""
+        with suppress(Empty):
+            self._alarm.get(timeout=max(min(limit, self._deadline.get() - time.monotonic()), 0))
+        stuck, now, earliest = None, time.monotonic(), math.inf
+        with self._lock:
+            for attempt in list(self.held):
+                if attempt.ended:
+                    continue
+                if attempt.revoked is not None:
+                    stuck = attempt if _is_stuck(attempt) else stuck
+                elif now >= attempt.deadline:
+                    self._revoke(attempt, "timed_out")
+                else:
+                    earliest = min(earliest, attempt.deadline)
+            self._deadline.set(earliest)
+        return stuck
+
+    def only_stuck_remain(self) -> bool:
+        return all(map(_is_stuck, list(self.held)))
+
+    def revoke_all(self) -> None:
+        for attempt in list(self.held):
+            attempt.revoke("released")
+
+    def check_cancels(self) -> None:
+        self._urgent = True
+        self.errands.wake()
+
+    def _revoke(self, attempt: Attempt, outcome: str) -> None:
+        attempt.revoke(outcome)
+        self._revoked.append(attempt)
+        self.errands.wake()
+
+    def _run_errands(self) -> float:
+        self._find_cancelled()
+        while self._revoked:
+            attempt = self._revoked[0]
+            who = attempt.claim.worker, attempt.id, attempt.claim.moment
+            run(self._desk.call(Call("_revoke", *who, attempt.revoked)))
+            self._revoked.popleft()
+        return _CANCEL_POLL
+
+    def _find_cancelled(self) -> None:
+        """Ask when told to, and, in case that word is lost, about attempts that run long."""
+        urgent, self._urgent = self._urgent, False
+        running = {each for each in list(self.held) if not each.ended and each.revoked is None}
+        asked = {each.id: each for each in (running if urgent else running & self._seen)}
+        self._seen = running
+        if asked:
+            worker = next(iter(asked.values())).claim.worker
+            call = Call("_cancelled_among", worker, f"{{{','.join(asked)}}}")
+            for receipt in decode(run(self._desk.call(call))):
+                self._revoke(asked[receipt], "cancelled")
+
+
+def _is_stuck(attempt: Attempt) -> bool:
+    return not attempt.ended and time.monotonic() > attempt.revoked_at + STUCK_SECONDS

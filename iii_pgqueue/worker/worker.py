@@ -1,0 +1,146 @@
+"""One process's worker: it starts the threads, watches the attempts, and stops."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+
+from iii_pgqueue.errors import IIIError
+from iii_pgqueue.logger import job_fields
+from iii_pgqueue.registry import Registry
+from iii_pgqueue.worker.desk import WorkerDesk
+from iii_pgqueue.worker.keeper import Exit, Keeper
+from iii_pgqueue.worker.loop import Loop
+from iii_pgqueue.worker.scheduler import Scheduler
+from iii_pgqueue.worker.service import Service
+from iii_pgqueue.worker.settings import Settings
+from iii_pgqueue.worker.watchdog import Deadline, Watchdog
+
+_TICK_SECONDS = 0.5
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+class Worker:
+    """Under a supervisor, which sends its heartbeats and takes back its jobs when it exits."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        registry: Registry,
+        deadline: Deadline | None = None,
+        on_stuck: Callable[[], object] | None = None,
+    ) -> None:
+        self._settings = settings
+        self._on_stuck = on_stuck
+        self._desk = desk = WorkerDesk(settings.url, registry, settings.worker_name)
+        self._watchdog = Watchdog(desk, deadline or Deadline())
+        self._loop = loop = Loop(settings, desk, self._watchdog)
+        self._scheduler = Scheduler(desk)
+        self._services = [
+            *(loop.service, loop.listener.service, loop.stragglers.service),
+            *(desk.reader, self._watchdog.errands),
+        ]
+        if not settings.solo:
+            self._services.append(self._scheduler.service)
+        self._leave_at = math.inf
+
+    def prepare(self) -> None:
+        """Join the database. A fault in the set-up is raised here."""
+        self._loop.member.prepare()
+        if not self._settings.solo:
+            self._scheduler.turn()  # a burst must not end before a missed tick is enqueued
+            queues = ", ".join(self._loop.member.queues)
+            log.info("worker %s is ready, on %s", self._desk.worker_name, queues)
+
+    def start(self) -> None:
+        for service in self._services:
+            service.start()
+
+    def stop(self, grace: float | None = None) -> None:
+        """Stop claiming, and leave within the grace. Safe in a signal handler."""
+        self._desk.stopping = True
+        wait = self._settings.grace if grace is None else grace
+        self._leave_at = min(self._leave_at, time.monotonic() + wait)
+        self._watchdog.alarm()
+        self._loop.nudge()
+
+    @property
+    def stopping(self) -> bool:
+        return self._desk.stopping
+
+    @property
+    def finished(self) -> bool:
+        """Whether it stopped because it ran out of work."""
+        return self._loop.finished
+
+    def declared(self) -> None:
+        """Take up a function or a schedule that came after the start."""
+        self._loop.nudge()
+        self._scheduler.service.wake()
+
+    def wait(self) -> None:
+        """Watch over the attempts until the worker has stopped."""
+        try:
+            while not self._may_leave():
+                stuck = self._watchdog.watch(min(_TICK_SECONDS, self._leave_at - time.monotonic()))
+                self._desk.pool.trim()
+                self._desk.transactions.trim()
+                if stuck and self._on_stuck and not self.stopping:
+                    message = "a handler won't stop, so this process will be replaced"
+                    log.warning(message, extra=job_fields(stuck))
+                    self._on_stuck()
+                    self.stop()
+        finally:
+            self._close()
+
+    def _may_leave(self) -> bool:
+        if not self.stopping:
+            return False
+        return time.monotonic() >= self._leave_at or self._watchdog.only_stuck_remain()
+
+    def _close(self) -> None:
+        loop, deadline = self._loop, time.monotonic() + 0.5
+        for service in self._services:
+            service.close()
+        loop.nudge()
+        # A claim may be on its way. It is handed back with the rest.
+        loop.service.join(deadline - time.monotonic())
+        if left := len(self._watchdog.held):
+            log.warning("handing back %d unfinished jobs", left)
+        self._watchdog.revoke_all()
+        loop.listener.close()
+        loop.threads.close()
+        loop.tasks.close(deadline - time.monotonic())
+        loop.member.link = None
+        self._desk.pool.close()
+        self._desk.transactions.close()
+
+
+class EmbeddedWorker(Worker):
+    """In an application's own process, where it must be its own keeper."""
+
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        super().__init__(settings, registry)
+        self._keeper = Keeper(settings.url, settings.keeper)
+        self._heart = Service("heartbeat", self._beat)
+        self._services.append(self._heart)
+
+    def _beat(self) -> float:
+        if self._keeper.beat([os.getpid()], {}):
+            self._loop.isolate()
+        return self._keeper.interval
+
+    def _close(self) -> None:
+        super()._close()
+        try:
+            # A connection of its own: the heartbeat's may be in the middle of a call.
+            keeper = Keeper(self._settings.url, self._settings.keeper)
+            keeper.beat([], {os.getpid(): Exit()})
+        except IIIError as error:
+            log.warning("could not sign off, so other workers will take the jobs back: %s", error)
+        self._heart.join(0.1)
+        self._keeper.close()
