@@ -4,7 +4,7 @@ BENCH_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint format demo bench
+.PHONY: test test-matrix chaos lint format demo bench
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -17,6 +17,12 @@ lint: $(VENV)/.installed
 format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+test-matrix: $(VENV)/.installed
+	$(BIN)/python tests/matrix.py $(ARGS)
+
+chaos: $(VENV)/.installed
+	$(BIN)/python tests/chaos/run.py $(ARGS)
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/orders/demo.py

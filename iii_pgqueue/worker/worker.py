@@ -11,6 +11,8 @@ from collections.abc import Callable
 from iii_pgqueue.errors import IIIError
 from iii_pgqueue.logger import job_fields
 from iii_pgqueue.registry import Registry
+from iii_pgqueue.steps import run
+from iii_pgqueue.store.call import Call
 from iii_pgqueue.worker.desk import WorkerDesk
 from iii_pgqueue.worker.keeper import Exit, Keeper
 from iii_pgqueue.worker.loop import Loop
@@ -20,6 +22,7 @@ from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.watchdog import Deadline, Watchdog
 
 _TICK_SECONDS = 0.5
+_PURGE_SECONDS = 10.0
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -45,7 +48,7 @@ class Worker:
             *(desk.reader, self._watchdog.errands),
         ]
         if not settings.solo:
-            self._services.append(self._scheduler.service)
+            self._services += [self._scheduler.service, Service("upkeep", self._purge)]
         self._leave_at = math.inf
 
     def prepare(self) -> None:
@@ -96,6 +99,9 @@ class Worker:
                     self.stop()
         finally:
             self._close()
+
+    def _purge(self) -> float:
+        return 0 if run(self._desk.call(Call("_purge"))) == "true" else _PURGE_SECONDS
 
     def _may_leave(self) -> bool:
         if not self.stopping:

@@ -37,15 +37,20 @@ begin
     end if;
 end $$;
 
--- How many jobs may start now, and when the oldest start leaves the window. The window is a
--- little long, since a handler begins a moment after its claim.
+-- It is a little long, since a handler begins a moment after its claim.
+create or replace function iii._rate_window(config iii.queues) returns interval
+language sql stable as $$
+    select ('1 ' || split_part(config.rate_limit, '/', 2))::interval + '25 ms'
+$$;
+
+-- How many jobs may start now, and when the oldest start leaves the window.
 create or replace function iii._rate_allowance(
     config iii.queues, moment timestamptz,
     out allowed bigint, out total bigint, out frees_at timestamptz
 )
 language plpgsql as $$
 declare
-    span constant interval := ('1 ' || split_part(config.rate_limit, '/', 2))::interval + '25 ms';
+    span constant interval := iii._rate_window(config);
     oldest iii._starts;
 begin
     total := coalesce((select s.total from iii._starts s where queue = config.name
