@@ -27,6 +27,7 @@ from iii_pgqueue.worker.worker import Worker
 
 _SOLOS = 4
 _EXIT_SECONDS = 1.5
+_SIDECAR_PAUSE = 2.0
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -39,15 +40,22 @@ class Supervisor:
         grace: float = GRACE_SECONDS,
         sidecars: Mapping[str, Callable[[], None]] | None = None,
     ) -> None:
-        """`load` imports the application, in each child. A sidecar gets a process of its own."""
+        """`load` imports the application, in each child.
+
+        A sidecar gets a process of its own, and so sees this object as it was at the fork. It is
+        started again when `url` becomes known, and whenever it ends.
+        """
         self.id = new_id()
+        self.url: str | None = None
+        """The database, once a child has found it."""
         self._load = load
         self._processes = processes
         self._grace = grace
         self._sidecars = sidecars or {}
         self._children: list[Child] = []
         self._exits: dict[int, Exit] = {}
-        self._keeper: Keeper | None = None  # known once a child has found the database
+        self._sidecar_at = dict.fromkeys(self._sidecars, 0.0)
+        self._keeper: Keeper | None = None
         self._complaints = Complaints("heartbeat")
         self._kill_at = math.inf
         self._beat_at = self._spawn_at = 0.0
@@ -98,7 +106,7 @@ class Supervisor:
         for child in list(self._children):
             end = child.poll()
             if self._keeper is None and "ready" in child.said:
-                self._keeper, self._beat_at = Keeper(child.said["ready"], self.id), 0.0
+                self._on_ready(child.said["ready"])
             if end is not None:
                 self._children.remove(child)
                 self._on_exit(child, end)
@@ -109,7 +117,19 @@ class Supervisor:
                 child.overdue = True
                 child.signal(signal.SIGKILL)
 
+    def _on_ready(self, url: str) -> None:
+        self.url, self._keeper, self._beat_at = url, Keeper(url, self.id), 0.0
+        for child in self._children:
+            if child.role in self._sidecars:
+                child.said["done"], self._sidecar_at[child.role] = "", 0.0
+                child.signal(signal.SIGKILL)
+
     def _on_exit(self, child: Child, end: Exit) -> None:
+        if child.role in self._sidecars:
+            if end.cause is not None and not self._stopping:
+                cause = child.said.get("failed", end.cause)
+                log.error("the %s process died: %s", child.role, cause)
+            return
         self._exits[child.pid] = end
         if "finished" in child.said:
             self._processes -= 1
@@ -148,13 +168,17 @@ class Supervisor:
         if self._stopping:
             return
         roles = [child.role for child in self._children if "retiring" not in child.said]
-        missing = [role for role in self._sidecars if role not in roles]
-        missing += ["worker"] * (self._processes - roles.count("worker"))
-        if missing and time.monotonic() < self._spawn_at:
+        now = time.monotonic()
+        for role, due in self._sidecar_at.items():
+            if role not in roles and now >= due:
+                self._sidecar_at[role] = now + _SIDECAR_PAUSE
+                self._fork(role, self._run_sidecar)
+        missing = self._processes - roles.count("worker")
+        if missing > 0 and now < self._spawn_at:
             self._beat_at = min(self._beat_at, self._spawn_at)
             return
-        for role in missing:
-            self._fork(role, self._work if role == "worker" else self._run_sidecar)
+        for _ in range(missing):
+            self._fork("worker", self._work)
 
     def _fork(self, role: str, main: Callable[[Child], None]) -> None:
         child = Child(role, main)
