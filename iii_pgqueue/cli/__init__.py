@@ -13,6 +13,12 @@ _COMMANDS = {
     "migrate": "iii_pgqueue.cli.migrate",
     "worker": "iii_pgqueue.cli.worker",
     "enqueue": "iii_pgqueue.cli.enqueue",
+    "status": "iii_pgqueue.cli.status",
+    "jobs": "iii_pgqueue.cli.jobs",
+    "dlq": "iii_pgqueue.cli.dlq",
+    "queue": "iii_pgqueue.cli.queue",
+    "state": "iii_pgqueue.cli.state",
+    "doctor": "iii_pgqueue.cli.doctor",
     "dev": "iii_pgqueue.cli.dev",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from iii_pgqueue.config import Config, ConfigSource, load_config, resolve_database_url
+from iii_pgqueue.store.pool import Pool
+from iii_pgqueue.store.reports import Reports
 
 if TYPE_CHECKING:
     from iii_pgqueue.client import Client
@@ -34,6 +37,14 @@ class Target:
     @cached_property
     def config(self) -> Config:
         return load_config(self.config_source)
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self.url)
+
+    @property
+    def reports(self) -> Reports:
+        return Reports(self.pool)
 
 
 def pass_target(command: Callable[..., None]) -> Callable[..., None]:
@@ -71,3 +82,12 @@ class Failure(click.ClickException):
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that it can't drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError is a host name that can't be encoded
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise Failure(f"can't listen on {host} port {port}: {cause}") from None

@@ -9,7 +9,7 @@ import click
 
 from iii_pgqueue.cli import logs
 from iii_pgqueue.cli.application import find_client
-from iii_pgqueue.cli.common import Target, pass_target
+from iii_pgqueue.cli.common import Target, listen, pass_target
 from iii_pgqueue.registry import Registry
 from iii_pgqueue.worker.keeper import liveness_seconds
 from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_RUNNING, Settings
@@ -30,6 +30,10 @@ _POSITIVE = click.IntRange(1)
     default=GRACE_SECONDS,
     help="Seconds that running jobs get after SIGTERM.",
 )
+@click.option(
+    "--health-port", type=click.IntRange(1, 65535), help="Serve /livez, /readyz and /metrics."
+)
+@click.option("--health-host", default="0.0.0.0", help="The address for --health-port.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
 @click.option(
     "--log-level",
@@ -45,6 +49,8 @@ def command(
     max_running: int,
     burst: bool,
     grace: float,
+    health_port: int | None,
+    health_host: str,
     log_format: str,
     log_level: str,
 ) -> None:
@@ -53,8 +59,17 @@ def command(
         raise click.UsageError("name the module that registers the handlers: iii-pg worker MODULE")
     options = click.get_current_context().params
     liveness_seconds()  # a bad value should fail before any process starts
+    listener = None if health_port is None else listen(health_host, health_port)
+
+    def serve_health() -> None:
+        from iii_pgqueue.admin.health import HealthServer
+
+        assert listener is not None
+        HealthServer(listener, supervisor.url, supervisor.id).serve_forever(poll_interval=3600)
 
     def load() -> tuple[Settings, Registry]:
+        if listener is not None:
+            listener.close()  # or a process that a handler forks could keep the port
         # In the environment too, for any other client that the application makes.
         if options["database_url"] is not None:
             os.environ["III_DATABASE_URL"] = target.url
@@ -69,4 +84,5 @@ def command(
         return client._settings(queues, burst, max_running), client._registry
 
     logs.configure(log_format, log_level)
-    Supervisor(load, processes, grace).run()
+    supervisor = Supervisor(load, processes, grace, {"health": serve_health} if listener else None)
+    supervisor.run()

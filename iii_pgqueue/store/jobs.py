@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack, get_args
 
 from iii_pgqueue import codec
 from iii_pgqueue.errors import InvalidInput
@@ -15,6 +16,37 @@ from iii_pgqueue.store.call import Call, Executor, os_user
 Status: TypeAlias = Literal[
     "scheduled", "queued", "running", "retrying", "completed", "cancelled", "dead"
 ]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+class Filter(TypedDict, total=False):
+    """A job matches if it meets every condition that is given and not None."""
+
+    ids: Sequence[str] | None
+    queue: str | None
+    function_id: str | None
+    status: str | None
+    group: str | None
+    parent: str | None
+    payload: Any  # JSON that the payload contains
+    error: str | None  # text within the last error
+    cause: str | None  # as in a group of dead letters
+    until: str | None  # ended no later than this
+
+
+def payload_filter(text: str) -> Any:
+    """The `payload` of a filter, as an operator types it."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if value is None:
+        raise InvalidInput('the payload to look for must be JSON, such as {"order": 7}')
+    return value
+
+
+def encode_filter(wanted: Filter) -> str:
+    return codec.encode({k: v for k, v in wanted.items() if v is not None}, "the filter")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +114,9 @@ def resolve_dead(
     target: Executor,
     action: Literal["redrive", "discard"],
     *,
-    queue: str | None = None,
-    ids: Sequence[str] | None = None,
-    function_id: str | None = None,
-    error: str | None = None,
     actor: str | None = None,
+    **wanted: Unpack[Filter],
 ) -> Op[int]:
-    """Redrive or discard the dead letters that match every given filter. Returns how many."""
-    given = {"queue": queue, "ids": ids, "function_id": function_id, "error": error}
-    wanted = codec.encode({k: v for k, v in given.items() if v is not None}, "the filter")
-    return int((yield from target.call(Call(f"_{action}", wanted, actor or os_user()))) or 0)
+    """Redrive or discard the dead letters that match. Returns how many."""
+    call = Call(f"_{action}", encode_filter(wanted), actor or os_user())
+    return int((yield from target.call(call)) or 0)

@@ -110,25 +110,18 @@ begin
     return true;
 end $$;
 
--- Deletes and returns the dead letters that match every given key of
--- {"queue", "ids", "function_id", "error" (text within last_error)}.
+-- Deletes and returns the dead letters that match a filter.
 create or replace function iii._take_dead(filter jsonb, action text, actor text)
 returns setof iii.dead_letters
 language plpgsql set plan_cache_mode = force_custom_plan as $$
-declare
-    q constant text := filter ->> 'queue';
-    ids constant uuid[] := case when filter ? 'ids'
-        then array(select jsonb_array_elements_text(filter -> 'ids')) end;
 begin
-    if q is not null then
-        perform iii._require_queue(q);
+    if filter ? 'queue' then
+        perform iii._require_queue(filter ->> 'queue');
     end if;
     return query
     with taken as (
         delete from iii.dead_letters
-        where (q is null or queue = q) and (ids is null or id = any (ids))
-          and (filter ->> 'function_id' is null or function_id = filter ->> 'function_id')
-          and (filter ->> 'error' is null or strpos(last_error, filter ->> 'error') > 0)
+        where id = any (array(select id from iii._matching(filter) where place = 'dead'))
         returning *
     ), logged as (
         insert into iii._audit (actor, action, queue, job_id, detail)

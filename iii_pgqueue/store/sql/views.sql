@@ -1,7 +1,9 @@
--- The public views.
+-- The public views, and the private ones beneath them. A view reads with its owner's rights, so an
+-- auditor needs no grant on a private table.
 
-create or replace view iii.job_status as
-select id, queue, function_id,
+-- A condition on `place` spares the tables that can't match.
+create or replace view iii._all_jobs as
+select 'live'::text as place, id, queue, function_id,
        case when worker is not null then 'running'
             when attempt > attempt_base then 'retrying'
             when run_at > statement_timestamp() then 'scheduled'
@@ -10,14 +12,42 @@ select id, queue, function_id,
        enqueued_at, started_at, null::timestamptz as finished_at, last_error, parent_id, progress
 from iii._jobs
 union all
-select id, queue, function_id, status, payload, result, metadata, group_key, dedupe_key, priority,
-       attempt, run_at, enqueued_at, started_at, finished_at, last_error, parent_id, progress
+select 'finished', id, queue, function_id, status, payload, result, metadata, group_key, dedupe_key,
+       priority, attempt, run_at, enqueued_at, started_at, finished_at, last_error, parent_id, progress
 from iii._finished
 union all
-select id, queue, function_id, 'dead'::text collate "C", payload, null, metadata, group_key,
+select 'dead', id, queue, function_id, 'dead'::text collate "C", payload, null, metadata, group_key,
        dedupe_key, priority, attempt, run_at, enqueued_at, started_at, failed_at, last_error,
        parent_id, progress
 from iii.dead_letters;
+
+create or replace view iii.job_status as
+select id, queue, function_id, status, payload, result, metadata, group_key, dedupe_key, priority,
+       attempt, run_at, enqueued_at, started_at, finished_at, last_error, parent_id, progress
+from iii._all_jobs;
+
+-- One pass over the live jobs. Counters would cost every job a write.
+create or replace view iii._queue_stats as
+select name as queue,
+       coalesce(scheduled, 0) as scheduled, coalesce(queued, 0) as queued,
+       coalesce(running, 0) as running, coalesce(retrying, 0) as retrying, coalesce(dead, 0) as dead,
+       statement_timestamp() - oldest as oldest_queued_age, waiting
+from iii.queues
+left join (
+    select queue as name,
+           sum(jobs) filter (where status = 'scheduled')::bigint as scheduled,
+           sum(jobs) filter (where status = 'queued')::bigint as queued,
+           sum(jobs) filter (where status = 'running')::bigint as running,
+           sum(jobs) filter (where status = 'retrying')::bigint as retrying,
+           min(oldest) filter (where status = 'queued') as oldest,
+           jsonb_agg(jsonb_build_array(function_id, jobs)) filter (where status <> 'running') as waiting
+    from (select queue, function_id, status, count(*) as jobs, min(run_at) as oldest
+          from iii._all_jobs where place = 'live' group by 1, 2, 3) kinds
+    group by queue) live using (name)
+left join (select queue as name, count(*) as dead from iii.dead_letters group by 1) dead using (name);
+
+create or replace view iii.queue_stats as
+select queue, scheduled, queued, running, retrying, dead, oldest_queued_age from iii._queue_stats;
 
 create or replace view iii.attempts as
 select job_id, attempt, outcome, worker, started_at, finished_at, error from iii._failures
@@ -31,3 +61,44 @@ from iii._workers join iii._heartbeats on worker = id;
 
 create or replace view iii.audit_log as
 select at, actor, action, queue, job_id, detail, role from iii._audit;
+
+-- A dead worker keeps its row until another notices, and the last one has nobody to notice.
+create or replace view iii._live_workers as
+select id, keeper, queues, functions, schedules
+from iii._workers join iii._heartbeats on worker = id
+where seen_at > statement_timestamp() - interval '15 seconds';
+
+-- The slots that each worker holds, which saves counting running jobs.
+create or replace view iii._slots as
+select name as queue, key::bigint as worker, (value ->> 0)::integer as held
+from iii.queues,
+     jsonb_each((select holders from iii._ledger where queue = name order by n desc limit 1));
+
+-- An error's first line without its ids and numbers, so that like failures fall together.
+create or replace function iii._cause(error text) returns text
+language sql immutable parallel safe as $$
+    select regexp_replace(
+        left(split_part(coalesce(error, ''), e'\n', 1), 200) collate "C",
+        '[0-9a-f]{8}-[0-9a-f-]{27}|0x[0-9a-f]+|(?<!HTTP |HTTP Error |Errno |status |code |[0-9])[0-9]+',
+        '#', 'g')
+$$;
+
+-- The jobs that match every key of a filter (see Filter in store/jobs.py). It is inlined, so under
+-- a custom plan the conditions of absent keys vanish.
+create or replace function iii._matching(filter jsonb) returns setof iii._all_jobs
+language sql stable as $$
+    select * from iii._all_jobs
+    where (not filter ? 'ids'
+           or id = any (array(select jsonb_array_elements_text(filter -> 'ids')::uuid)))
+      and (not filter ? 'queue' or queue = filter ->> 'queue')
+      and (not filter ? 'function_id' or function_id = filter ->> 'function_id')
+      and (not filter ? 'status' or status = filter ->> 'status' and place = case filter ->> 'status'
+           when 'dead' then 'dead' when 'completed' then 'finished' when 'cancelled' then 'finished'
+           else 'live' end)
+      and (not filter ? 'group' or group_key = filter ->> 'group')
+      and (not filter ? 'parent' or parent_id = (filter ->> 'parent')::uuid)
+      and (not filter ? 'payload' or payload @> (filter -> 'payload'))
+      and (not filter ? 'error' or strpos(last_error, filter ->> 'error') > 0)
+      and (not filter ? 'until' or finished_at <= (filter ->> 'until')::timestamptz)
+      and (not filter ? 'cause' or iii._cause(last_error) = filter ->> 'cause')
+$$;

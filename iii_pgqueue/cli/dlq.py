@@ -1,0 +1,108 @@
+"""`iii-pg dlq`."""
+
+from __future__ import annotations
+
+from typing import Literal, Unpack
+
+import click
+
+from iii_pgqueue.admin.wording import counted, relative
+from iii_pgqueue.cli.common import Failure, Target, pass_target
+from iii_pgqueue.cli.jobs import show
+from iii_pgqueue.cli.listing import RECEIPT, filter_options, list_jobs, page_options
+from iii_pgqueue.cli.output import json_option, print_json, say, table
+from iii_pgqueue.steps import run
+from iii_pgqueue.store import jobs
+from iii_pgqueue.store.jobs import Filter
+from iii_pgqueue.store.reports import GROUPED_DEAD_LETTERS
+
+_ids_argument = click.argument("ids", metavar="[RECEIPT]...", type=RECEIPT, nargs=-1)
+_all_option = click.option("--all", "everything", is_flag=True, help="Those of every queue.")
+
+
+@click.group("dlq", commands=[show])
+def command() -> None:
+    """Inspect, redrive or discard dead letters."""
+
+
+@command.command("list")
+@filter_options
+@page_options
+@pass_target
+def list_(
+    target: Target, limit: int, before: str | None, as_json: bool, **wanted: Unpack[Filter]
+) -> None:
+    """List dead letters, newest first."""
+    list_jobs(target, {**wanted, "status": "dead"}, limit, before, as_json)
+
+
+@command.command()
+@filter_options
+@json_option
+@pass_target
+def errors(target: Target, as_json: bool, **wanted: Unpack[Filter]) -> None:
+    """Count dead letters by their error, commonest first."""
+    groups = target.reports.dead_groups(wanted)
+    if as_json:
+        print_json(groups)
+    elif not groups:
+        say("No job matches.")
+    else:
+        rows = (
+            (g["jobs"], g["queue"], g["function_id"], relative(g["last_at"]), g["error"])
+            for g in groups
+        )
+        table(("JOBS", "QUEUE", "FUNCTION", "LAST", "ERROR"), rows, cut=["ERROR"])
+    if sum(group["jobs"] for group in groups) == GROUPED_DEAD_LETTERS:
+        say(f"Only the newest {GROUPED_DEAD_LETTERS:,} were counted.", err=True)
+
+
+@command.command()
+@_ids_argument
+@filter_options
+@_all_option
+@pass_target
+def redrive(target: Target, /, everything: bool, **given: Unpack[Filter]) -> None:
+    """Run dead jobs again, each with a fresh set of attempts."""
+    _resolve(target, "redrive", _chosen(given, everything))
+
+
+@command.command()
+@_ids_argument
+@filter_options
+@_all_option
+@click.option("-y", "--yes", is_flag=True, help="Don't ask.")
+@pass_target
+def discard(target: Target, /, everything: bool, yes: bool, **given: Unpack[Filter]) -> None:
+    """Give up on dead jobs, which become cancelled.
+
+    Unless they are named by their receipts, it asks first.
+    """
+    wanted = _chosen(given, everything)
+    if not yes and not wanted["ids"]:
+        count, wanted = target.reports.dead_count(wanted)
+        if count and not _confirmed(f"Discard {counted(count, 'dead letter')} for good?"):
+            raise Failure("nothing was discarded; answer y, or pass --yes")
+    _resolve(target, "discard", wanted)
+
+
+def _chosen(given: Filter, everything: bool) -> Filter:
+    if any(given.values()) == everything:
+        raise click.UsageError("give receipts, --queue, --function or --error; or else --all")
+    return {**given, "ids": given["ids"] or None}
+
+
+def _confirmed(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:  # as in a script, with nobody to answer
+        click.echo(err=True)
+        return False
+
+
+def _resolve(target: Target, action: Literal["redrive", "discard"], wanted: Filter) -> None:
+    count = run(jobs.resolve_dead(target.pool, action, **wanted))
+    say(f"{'Redrove' if action == 'redrive' else 'Discarded'} {counted(count, 'job')}.")
+    named = len(set(wanted["ids"] or ()))
+    if count < named:
+        raise Failure(f"{named - count} of the {counted(named, 'receipt')} matched no dead letter")

@@ -1,0 +1,35 @@
+"""`iii-pg queue`."""
+
+from __future__ import annotations
+
+import click
+
+from iii_pgqueue.admin.wording import quoted
+from iii_pgqueue.cli.common import Target, pass_target
+from iii_pgqueue.cli.listing import NAME
+from iii_pgqueue.cli.output import say
+from iii_pgqueue.steps import run
+from iii_pgqueue.store import jobs
+
+
+@click.group("queue")
+def command() -> None:
+    """Pause or resume a queue."""
+
+
+@command.command()
+@click.argument("queue", type=NAME)
+@pass_target
+def pause(target: Target, queue: str) -> None:
+    """Start no more jobs. Running ones finish, and producers go on."""
+    changed = run(jobs.set_paused(target.pool, queue, True))
+    say(f"Queue {quoted(queue)} {'is now' if changed else 'was already'} paused.")
+
+
+@command.command()
+@click.argument("queue", type=NAME)
+@pass_target
+def resume(target: Target, queue: str) -> None:
+    """End a pause, or a handler's snooze of the whole queue."""
+    changed = run(jobs.set_paused(target.pool, queue, False))
+    say(f"Queue {quoted(queue)} {'is resumed' if changed else 'was not paused'}.")
