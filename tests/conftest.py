@@ -65,3 +65,9 @@ def iii(database_url, tmp_path, monkeypatch):
 def project(database_url, tmp_path):
     with closing(Project(tmp_path, database_url)) as project:
         yield project
+
+
+@pytest.fixture(params=["standard", "fifo"])
+def kind(request):
+    """A queue's settings, once for each type. Payloads must have `g`."""
+    return {"type": "fifo", "message_group_field": "g"} if request.param == "fifo" else {}

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import psycopg
 from iii_pgqueue.admin.migrate import migrate
 from iii_pgqueue.config import load_config
 
+ROOT = Path(__file__).resolve().parent.parent
 III_PG = [sys.executable, "-m", "iii_pgqueue"]
 PREAMBLE = """\
 import asyncio, os, sys, time
@@ -42,6 +44,12 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
         time.sleep(0.01)
     return value
+
+
+def doc_blocks(page, language):
+    """The fenced code blocks of `docs/PAGE` that are marked with `language`."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
 
 
 class Database:

@@ -35,6 +35,10 @@ def _time(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
 
 
+def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> str | None:
+    return formatter.formatException(record.exc_info) if record.exc_info else record.exc_text
+
+
 def _json(value: Any) -> str:
     try:
         return json.dumps(value, default=str, allow_nan=False, ensure_ascii=False)
@@ -49,9 +53,9 @@ class _Text(logging.Formatter):
             for key, value in _context(record).items()
         ]
         lines = [" ".join([_time(record), f"{record.levelname:7}", record.getMessage(), *fields])]
-        if record.exc_info:
+        if traceback := _traceback(self, record):
             # Indented, so that an error's text can't pass for a record.
-            lines += [f"    {line}" for line in self.formatException(record.exc_info).split("\n")]
+            lines += [f"    {line}" for line in traceback.split("\n")]
         return "\n".join(map(printable, lines))
 
 
@@ -65,6 +69,6 @@ class _Json(logging.Formatter):
         } | _context(record)
         if "data" in entry:
             entry["data"] = json.loads(_json(entry["data"]))
-        if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
+        if traceback := _traceback(self, record):
+            entry["traceback"] = traceback
         return json.dumps(entry, default=str)

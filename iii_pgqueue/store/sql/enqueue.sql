@@ -12,7 +12,7 @@ $$;
 -- iii's priority_field. A payload with no number there has priority 0.
 create or replace function iii._priority_of(payload jsonb, field text, cap integer) returns integer
 language sql immutable as $$
-    select case when payload ->> field ~ '^-?[0-9]{1,1000}(\.[0-9]{1,1000})?$'
+    select case when payload ->> field ~ '^-?[0-9]{1,255}(\.[0-9]{1,255})?$'
                 then greatest(least((payload ->> field)::numeric, cap, 2147483647),
                               -2147483647)::integer
                 else 0 end

@@ -157,7 +157,8 @@ begin
     if outcome in ('snoozed', 'released', 'interrupted') then
         due := clock_timestamp() + make_interval(secs => seconds);
         update iii._jobs
-        set worker = null, started_at = null, attempt = attempt - 1, run_at = due,
+        set worker = null, attempt = attempt - 1, run_at = due,
+            started_at = case when outcome <> 'snoozed' then started_at end,
             lapses = case outcome when 'interrupted' then lapses + 1 else 0 end,
             crashes = case outcome when 'snoozed' then 0 else crashes end
         where id = job;

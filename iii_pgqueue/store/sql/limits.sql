@@ -10,7 +10,7 @@ language plpgsql as $$
 declare
     share constant integer := concurrency / (select count(*) + 1 from jsonb_object_keys(others));
     overdue constant bigint := least(iii._micros(clock_timestamp()) - 100000,
-                                     case when running = 0 then waiting_since end);
+                                     case when running = 0 then nullif(waiting_since, 0) end);
     owed integer;
 begin
     select concurrency - running - sum(held),
