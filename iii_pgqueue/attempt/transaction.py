@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, NoReturn, Protocol, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import psycopg
 from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGconn
 
 from iii_pgqueue.errors import DatabaseError, TransactionError
-from iii_pgqueue.steps import Op, StallsLoop, in_event_loop
+from iii_pgqueue.steps import Blocking, Op, StallsLoop, in_event_loop
 from iii_pgqueue.store.adapters import Borrowed
-from iii_pgqueue.store.call import Call
+from iii_pgqueue.store.call import Call, server_error, sqlstate_of
 from iii_pgqueue.store.link import BEGIN, Link
 from iii_pgqueue.store.pool import Pool
 
@@ -22,51 +26,50 @@ NO_GUARD = "34000"
 SWALLOWED = "the handler went on after an SQL error, which had aborted the job's transaction"
 ENDED = "the handler ended the job's transaction, which commits only with the job"
 
+_OVER = "the job's transaction has ended"
+_OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 _TIMEOUT = 30.0
 
 
-class Transaction(Protocol):
+class Transaction(ABC):
     """A job's transaction, on a connection of ours or of a framework's."""
 
-    @property
-    def broken(self) -> bool:
-        """Whether its connection was lost, which is not the job's fault."""
+    broken = False
+    """Whether its connection was lost, which is not the job's fault."""
+    misuse: TransactionError | None = None
+    owner: object = None
+    """The framework's object for its connection, if it is not one of ours."""
+    tenants: ExitStack | None = None
+    """What an ORM has built on it. They leave just before it commits or rolls back."""
+    after_call: Callable[[], object] | None = None
+    _plain: _Connection | None = None
+    _async: _AsyncConnection | None = None
 
+    @property
+    @abstractmethod
+    def pgconn(self) -> PGconn:
+        """Raises once the transaction has ended."""
+
+    @abstractmethod
     def begin(self, first: Call) -> Op[None]:
         """Open it, at READ COMMITTED. May be tried again after `DatabaseUnavailable`."""
 
-    def call(self, call: Call) -> Op[str | None]: ...
+    @abstractmethod
+    def _commit(self, last: Call) -> Op[object]: ...
 
-    def connection(self) -> psycopg.Connection[Any]: ...
+    @abstractmethod
+    def _close(self) -> Op[None]: ...
 
-    def async_connection(self) -> psycopg.AsyncConnection[Any]: ...
-
-    def commit(self, last: Call) -> Op[None]: ...
-
-    def close(self) -> Op[None]:
-        """Roll back whatever is not committed, and give up the connection. Never raises."""
-
-
-class PooledTransaction:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._link: Link | None = None
-        self._plain: _Connection | None = None
-        self._async: _AsyncConnection | None = None
-        self.misuse: TransactionError | None = None
-        self.broken = False
-
-    @property
-    def link(self) -> Link:
-        if self._link is None:
-            raise TransactionError("the job's transaction has ended")
-        return self._link
-
-    def begin(self, first: Call) -> Op[None]:
-        self._link = link = yield from self._pool.acquire()
-        yield from link.batch([BEGIN, first, GUARD])
+    def _status(self) -> int:
+        return self.pgconn.transaction_status
 
     def call(self, call: Call) -> Op[str | None]:
+        answer = yield from self._call(call)
+        if self.after_call is not None:
+            self.after_call()
+        return answer
+
+    def _call(self, call: Call) -> Op[str | None]:
         # Through psycopg's objects, whose locks make a handler's tasks or threads take turns.
         plain = not in_event_loop() or (yield StallsLoop())
         connection = self.connection() if plain else self.async_connection()
@@ -80,46 +83,163 @@ class PooledTransaction:
         self._async = self._async or _AsyncConnection.of(self)
         return self._async
 
+    def another_connection(self) -> psycopg.Connection[Any]:
+        """The same session as `connection`, for an ORM to set its own adapters on."""
+        return _Connection.of(self)
+
     def commit(self, last: Call) -> Op[None]:
         if self.misuse:
             raise self.misuse
-        status = self.link.pgconn.transaction_status
-        if status == TransactionStatus.INERROR:
+        if self._status() == TransactionStatus.INERROR:
             raise TransactionError(SWALLOWED)
-        if status == TransactionStatus.ACTIVE:
+        if self._status() == TransactionStatus.ACTIVE:
             raise TransactionError("the handler returned while a query of its own was running")
+        if self.tenants is not None:
+            self.tenants.close()
         try:
-            yield from self.link.batch([UNGUARD, last, "commit"])
+            yield from self._commit(last)
         except DatabaseError as error:
             if error.sqlstate == NO_GUARD:
                 raise TransactionError(ENDED) from None
             raise
 
     def close(self) -> Op[None]:
+        """Roll back whatever is not committed, and give up the connection. Never raises."""
+        if self.tenants is not None:
+            with suppress(Exception):
+                self.tenants.__exit__(TransactionError, TransactionError(_OVER), None)
+        yield from self._close()
+
+
+class PooledTransaction(Transaction):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._link: Link | None = None
+
+    @property
+    def link(self) -> Link:
+        if self._link is None:
+            raise TransactionError(_OVER)
+        return self._link
+
+    @property
+    def pgconn(self) -> PGconn:
+        return self.link.pgconn
+
+    def begin(self, first: Call) -> Op[None]:
+        self._link = link = yield from self._pool.acquire()
+        yield from link.batch([BEGIN, first, GUARD])
+
+    def _commit(self, last: Call) -> Op[object]:
+        return self.link.batch([UNGUARD, last, "commit"])
+
+    def _close(self) -> Op[None]:
         link, self._link = self._link, None
         if link is None:
             return
         self.broken = link.broken
         try:
-            if link.pgconn.transaction_status in (
-                TransactionStatus.INTRANS,
-                TransactionStatus.INERROR,
-            ):
+            if link.pgconn.transaction_status in _OPEN:
                 with suppress(DatabaseError):
                     yield from link.batch(["rollback"], _TIMEOUT)
         finally:
             self._pool.release(link)
 
 
+class DriverTransaction(Transaction):
+    """On a psycopg or psycopg2 connection that is lent to us with no transaction open."""
+
+    def __init__(self, driver: Any = None, owner: object = None) -> None:
+        self._driver = driver
+        self.owner = owner
+
+    @property
+    def driver(self) -> Any:
+        if self._driver is None:
+            raise TransactionError(_OVER)
+        return self._driver
+
+    @property
+    def _psycopg2(self) -> bool:
+        return not hasattr(self.driver, "pgconn")
+
+    @property
+    def pgconn(self) -> PGconn:
+        if self._psycopg2:
+            raise TransactionError("the job's connection is psycopg2's, which has no async form")
+        pgconn: PGconn = self.driver.pgconn
+        return pgconn
+
+    def _status(self) -> int:
+        return (
+            TransactionStatus.UNKNOWN if self.driver.closed else self.driver.info.transaction_status
+        )
+
+    def connection(self) -> psycopg.Connection[Any]:
+        return self.driver if self._psycopg2 else super().connection()
+
+    def _call(self, call: Call) -> Op[str | None]:
+        return Borrowed(self.driver).call(call)
+
+    def begin(self, first: Call) -> Op[None]:
+        # Unless it is in autocommit, the driver sends a BEGIN of its own.
+        start = (
+            BEGIN if self.driver.autocommit else "set transaction isolation level read committed"
+        )
+        yield self._batch([start, first, GUARD])
+
+    def _commit(self, last: Call) -> Op[object]:
+        yield self._batch([UNGUARD, last], "commit")
+        return None
+
+    def _close(self) -> Op[None]:
+        if self._driver is None:
+            return
+        try:
+            with suppress(DatabaseError):
+                yield from self._undo()
+        finally:
+            self.broken, self._driver = bool(self._driver.closed), None
+
+    def _undo(self) -> Op[None]:
+        if self._status() in _OPEN:
+            yield self._batch([], "rollback")
+
+    def _batch(self, statements: Sequence[Call | str], end: str | None = None) -> Blocking:
+        return Blocking(partial(self._execute, statements, end))
+
+    def _execute(self, statements: Sequence[Call | str], end: str | None) -> None:
+        """One round trip, which takes arguments that are bound on this side."""
+        driver = self.driver
+        # psycopg2 tracks the transaction by itself, so it must be the one to end it.
+        apart = end is not None and self._psycopg2 and not driver.autocommit
+        texts = [each if isinstance(each, str) else each.sql() for each in statements]
+        texts += [end] if end and not apart else []
+        arguments = [a for each in statements if isinstance(each, Call) for a in each.arguments]
+        try:
+            if texts:
+                opened = driver.cursor() if self._psycopg2 else psycopg.ClientCursor(driver)
+                with closing(opened) as cursor:
+                    cursor.execute("; ".join(texts), arguments)
+            if end and apart:
+                getattr(driver, end)()
+        except driver.Error as error:
+            raise server_error(sqlstate_of(error), str(error).partition("\n")[0]) from error
+
+
 class _Lent:
     """A handler's view of the job's connection. It can't end the transaction, or outlive it."""
 
-    _job: PooledTransaction
+    _job: Transaction
     prepare_threshold: int | None
 
     @classmethod
-    def of(cls, transaction: PooledTransaction) -> Self:
-        connection = cls(transaction.link.pgconn)  # type: ignore[call-arg]
+    def of(cls, transaction: Transaction) -> Self:
+        pgconn = transaction.pgconn
+        handlers = pgconn.notice_handler, pgconn.notify_handler
+        connection = cls(pgconn)  # type: ignore[call-arg]
+        if transaction.owner is not None:  # its own connection object outlives this one
+            pgconn.notice_handler, pgconn.notify_handler = handlers
         connection._job = transaction
         connection.prepare_threshold = None
         return connection
@@ -135,7 +255,7 @@ class _Lent:
 
 class _Connection(psycopg.Connection[Any], _Lent):
     def wait(self, *args: Any, **kwargs: Any) -> Any:
-        _ = self._job.link
+        _ = self._job.pgconn
         return super().wait(*args, **kwargs)
 
     def commit(self) -> None:
@@ -157,7 +277,7 @@ class _Connection(psycopg.Connection[Any], _Lent):
 
 class _AsyncConnection(psycopg.AsyncConnection[Any], _Lent):
     async def wait(self, *args: Any, **kwargs: Any) -> Any:
-        _ = self._job.link
+        _ = self._job.pgconn
         return await super().wait(*args, **kwargs)
 
     async def commit(self) -> None:

@@ -35,6 +35,12 @@ class Borrowed:
         return answer
 
 
+def unwrap(connection: Any) -> tuple[object, Any]:
+    """A framework's connection object, and the psycopg or psycopg2 connection beneath it."""
+    kind: type = type(connection)
+    return _adapter_for(kind).unwrap(connection)
+
+
 class _Adapter:
     def __init__(self, connection: Any, call: Call) -> None:
         self.connection = connection
@@ -46,8 +52,18 @@ class _Adapter:
     async def run_async(self) -> Any:
         return self.run()
 
+    @staticmethod
+    def unwrap(connection: Any) -> tuple[object, Any]:
+        raise InvalidInput("this needs a plain connection, not an async one")
 
-class _Psycopg(_Adapter):
+
+class _Driver(_Adapter):
+    @staticmethod
+    def unwrap(connection: Any) -> tuple[object, Any]:
+        return connection, connection
+
+
+class _Psycopg(_Driver):
     def run(self) -> Any:
         # Not `connection.cursor()`, whose factory may want other placeholders.
         cursor = psycopg.RawCursor(self.connection, row_factory=tuple_row)
@@ -62,7 +78,7 @@ class _AsyncPsycopg(_Adapter):
         return (await cursor.fetchall())[0][0]
 
 
-class _Psycopg2(_Adapter):
+class _Psycopg2(_Driver):
     def run(self) -> Any:
         with self.connection.cursor() as cursor:
             cursor.execute(self.call.sql(), self.call.arguments)
@@ -76,10 +92,22 @@ class _Django(_Psycopg2):
 
         return await sync_to_async(self.run)()
 
+    @staticmethod
+    def unwrap(connection: Any) -> tuple[object, Any]:
+        connection.ensure_connection()
+        return connection, connection.connection
+
 
 class _SQLAlchemy(_Adapter):
     def run(self) -> Any:
         return _through_sqlalchemy(self.connection, self.call)
+
+    @staticmethod
+    def unwrap(connection: Any) -> tuple[object, Any]:
+        owner = _connection_of(connection)
+        if not owner.in_transaction():
+            owner.begin()  # SQLAlchemy won't see what the driver runs, and would skip the commit
+        return owner, owner.connection.driver_connection
 
 
 class _AsyncSQLAlchemy(_Adapter):
@@ -88,8 +116,12 @@ class _AsyncSQLAlchemy(_Adapter):
         return await source.run_sync(_through_sqlalchemy, self.call)
 
 
+def _connection_of(source: Any) -> Any:
+    return source if hasattr(source, "exec_driver_sql") else source.connection()
+
+
 def _through_sqlalchemy(source: Any, call: Call) -> Any:
-    connection = source if hasattr(source, "exec_driver_sql") else source.connection()
+    connection = _connection_of(source)
     statement = call.sql("${}" if connection.dialect.paramstyle == "numeric_dollar" else "%s")
     with _unprepared(connection.connection.driver_connection):
         return connection.exec_driver_sql(statement, call.arguments).scalar()
