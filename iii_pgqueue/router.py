@@ -51,7 +51,7 @@ class Router:
 
     def target(self, connection: object = None) -> Executor:
         if connection is None:
-            if attempt := self.attempt():
+            if (attempt := self.attempt()) and self.registry.host.connection() is None:
                 return attempt
             connection = self.registry.host.connection()
         return self.pool if connection is None else Borrowed(connection)
