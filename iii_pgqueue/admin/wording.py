@@ -11,6 +11,13 @@ _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|\[\]|\{\}|, |[\[\]{}]')
 _LONGEST_INDENTED = 100_000
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that it can't drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "queue": "iii_pgqueue.cli.queue",
     "state": "iii_pgqueue.cli.state",
     "doctor": "iii_pgqueue.cli.doctor",
+    "dashboard": "iii_pgqueue.cli.dashboard",
     "dev": "iii_pgqueue.cli.dev",
 }
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from iii_pgqueue.admin.wording import printable as printable
 from iii_pgqueue.config import Config, ConfigSource, load_config, resolve_database_url
 from iii_pgqueue.store.pool import Pool
 from iii_pgqueue.store.reports import Reports
@@ -77,11 +78,6 @@ class Failure(click.ClickException):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(" ".join(line.strip() for line in message.split("\n"))))
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that it can't drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from iii_pgqueue.cli.common import printable
+from iii_pgqueue.admin.wording import printable
 from iii_pgqueue.store.reports import USER_VALUES
 
 CELL_WIDTH = 120

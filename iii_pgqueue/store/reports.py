@@ -50,8 +50,8 @@ class Reports:
     def audit(self, limit: int, before: int | None = None) -> list[Row]:
         return list(self._ask("_report_audit", before, limit))
 
-    def writable(self) -> bool:
-        return bool(self._ask("_report_writable"))
+    def basics(self) -> Row:
+        return dict(self._ask("_report_basics"))
 
     def server(self) -> Row:
         return dict(self._ask("_report_server"))

@@ -109,10 +109,13 @@ language sql stable as $$
         where id < coalesce(before, 9223372036854775807) order by id desc limit n) r
 $$;
 
-create or replace function iii._report_writable() returns text
+create or replace function iii._report_basics() returns text
 language sql stable as $$
-    select (current_setting('transaction_read_only') = 'off'
-            and has_table_privilege('iii._audit', 'insert'))::text
+    select json_build_object(
+        'database', current_database(),
+        'queues', array(select name from iii.queues order by name),
+        'writable', current_setting('transaction_read_only') = 'off'
+                    and has_table_privilege('iii._audit', 'insert'))::text
 $$;
 
 -- What `doctor` asks of the server. Without pg_read_all_stats, another role's session shows how

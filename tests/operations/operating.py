@@ -1,0 +1,62 @@
+"""What the tests of the operator's tools share."""
+
+import json
+import socket
+from http.client import HTTPConnection
+
+from click.testing import CliRunner
+
+from iii_pgqueue.cli import main
+
+HOSTILE = "<img src=x onerror=alert(1)> [bold red]x[/] \x1b[2J\x9b\u202e"
+
+
+class Cli:
+    def __init__(self, url):
+        self.url = url
+
+    def __call__(self, *arguments, status=0, input=None):
+        environment = {"III_DATABASE_URL": self.url}
+        done = CliRunner().invoke(
+            main, arguments, input, environment, catch_exceptions=False, color=True
+        )
+        assert done.exit_code == status, done.output
+        return done.output if status == 0 else done.stdout + done.stderr
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json"))
+
+    def ids(self, *arguments):
+        return [job["id"] for job in self.json(*arguments)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(port, path, **headers):
+    """The status and body; no status while nothing listens."""
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
+    try:
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except ConnectionError:
+        return None, ""
+    finally:
+        connection.close()
+
+
+def add_history(db, count, queue="default", every="1 ms", ago="1 minute"):
+    """Completed jobs, evenly spaced from `ago` on, each of which waited two seconds."""
+    db.rows(
+        """insert into iii._finished (id, run_at, enqueued_at, started_at, finished_at, priority,
+                                      attempt, queue, function_id, status, payload)
+           select iii._uuid7(), t - interval '2 s', t - interval '2 s', t, t, 0, 1, %s, 'old',
+                  'completed', to_jsonb(n)
+           from generate_series(1, %s) n,
+                lateral (select now() - %s::interval + n * %s::interval) s (t)
+        """,
+        *(queue, count, ago, every),
+    )
