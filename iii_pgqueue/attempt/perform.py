@@ -7,10 +7,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from iii_pgqueue import codec
+from iii_pgqueue import codec, steps
 from iii_pgqueue.attempt.job import Job
 from iii_pgqueue.attempt.record import Attempt, Failure, current
-from iii_pgqueue.errors import InvalidInput, Reject, Snooze
+from iii_pgqueue.errors import DatabaseUnavailable, InvalidInput, Reject, Snooze
 from iii_pgqueue.steps import Invoke, Op
 from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, sqlstate_of
 
@@ -102,11 +102,11 @@ def failure_of(attempt: Attempt, error: BaseException) -> Failure:
         return Failure("rejected", _summary(error, kind=False), _detail(error))
 
     sqlstate = sqlstate_of(error)
-    if attempt.transaction is not None:
-        if sqlstate == DEADLOCK or (sqlstate == LOCK_TIMEOUT and attempt.stalls_loop):
-            return Failure("released", seconds=random.uniform(0.01, 0.1))
-        if attempt.transaction.broken:
-            return Failure("interrupted", _summary(error), _detail(error), 0.1)
+    transaction = attempt.transaction
+    if transaction and (sqlstate == DEADLOCK or (sqlstate == LOCK_TIMEOUT and attempt.stalls_loop)):
+        return Failure("released", seconds=random.uniform(0.01, 0.1))
+    if isinstance(error, DatabaseUnavailable) or (transaction and transaction.broken):
+        return Failure("interrupted", _summary(error), _detail(error), 0.1)
     return Failure("failed", _summary(error), _detail(error))
 
 
@@ -121,12 +121,14 @@ def _summary(error: BaseException, kind: bool = True) -> str:
 
 
 def _detail(error: BaseException) -> str:
-    # Our own frames, above the handler's, would only be noise.
+    # Our own frames above the handler's, and those that only drive an operation, are noise.
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("iii_pgqueue."):
         frames = frames.tb_next
     try:
-        text = "".join(traceback.format_exception(type(error), error, frames))
+        report = traceback.TracebackException(type(error), error, frames, compact=True)
+        report.stack[:] = [frame for frame in report.stack if frame.filename != steps.__file__]
+        text = "".join(report.format())
     except Exception:
         return _summary(error)
     return codec.storable(text, _DETAIL_LENGTH)

@@ -1,0 +1,68 @@
+"""OpenTelemetry and Sentry, through their real SDKs with exporters in memory."""
+
+import pytest
+import sentry_sdk
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind
+from sentry_sdk.transport import Transport
+
+from iii_pgqueue import Snooze, current_job
+from iii_pgqueue.contrib import otel, sentry
+
+
+@pytest.fixture(params=["sync", "async"])
+def bumpy(request, iii, db):
+    """A function that snoozes, then fails, then completes."""
+    db.declare(default={"backoff_ms": 0})
+    errors = [ValueError("boom"), Snooze(0)]
+
+    def handler(_):
+        if errors:
+            raise errors.pop()
+        return current_job().attempt
+
+    async def handler_async(payload):
+        return handler(payload)
+
+    return iii.register_function("f", handler if request.param == "sync" else handler_async)
+
+
+def test_each_attempts_span_links_to_the_enqueue(iii, bumpy):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    otel.instrument(iii, provider)
+    with provider.get_tracer("web").start_as_current_span("request") as request:
+        receipt = bumpy.enqueue(None, metadata={"tracestate": 5})
+    iii.run(burst=True)
+
+    send, _, *attempts = exporter.get_finished_spans()
+    assert (send.kind, send.parent) == (SpanKind.PRODUCER, request.get_span_context())
+    assert [span.links[0].context.span_id for span in attempts] == [send.context.span_id] * 3
+    assert [span.status.is_ok for span in attempts] == [True, False, True]
+    assert {span.attributes["messaging.message.id"] for span in attempts} == {receipt}
+    assert iii.wait(receipt) == 2
+
+
+def test_sentry_gets_failures_and_not_snoozes(iii, bumpy):
+    events = []
+
+    class InMemory(Transport):
+        def capture_envelope(self, envelope):
+            events.append(envelope.get_event())
+
+    client = sentry_sdk.Client(transport=InMemory(), default_integrations=False)
+    sentry_sdk.get_global_scope().set_client(client)
+    sentry.instrument(iii)
+    receipt = bumpy.enqueue(None)
+    try:
+        iii.run(burst=True)
+    finally:
+        sentry_sdk.get_global_scope().set_client(None)
+
+    (event,) = events
+    assert event["exception"]["values"][0]["value"] == "boom"
+    assert event["contexts"]["job"] == {"id": receipt, "attempt": 1}
+    assert event["tags"] == {"iii.queue": "default", "iii.function_id": "f"}
+    assert iii.wait(receipt) == 2
