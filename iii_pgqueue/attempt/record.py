@@ -7,6 +7,7 @@ of its own moves its buffer there, and from then on writes straight to it.
 from __future__ import annotations
 
 import math
+import os
 import random
 import threading
 import time
@@ -40,6 +41,8 @@ _REASONS = {
 }
 
 current: ContextVar[Attempt | None] = ContextVar("iii_attempt", default=None)
+# What a forked process buffered would never be committed, so it acts as if outside a job.
+os.register_at_fork(after_in_child=lambda: current.set(None))
 _opening = threading.Lock()
 
 

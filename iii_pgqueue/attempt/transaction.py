@@ -29,6 +29,8 @@ ENDED = "the handler ended the job's transaction, which commits only with the jo
 _OVER = "the job's transaction has ended"
 _OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 _TIMEOUT = 30.0
+# The job's own timeout ends with its handler. This is long, for deferred constraints.
+_COMMIT_TIMEOUT = 600.0
 
 
 class Transaction(ABC):
@@ -131,18 +133,18 @@ class PooledTransaction(Transaction):
         yield from link.batch([BEGIN, first, GUARD])
 
     def _commit(self, last: Call) -> Op[object]:
-        return self.link.batch([UNGUARD, last, "commit"])
+        return self.link.batch([UNGUARD, last, "commit"], _COMMIT_TIMEOUT)
 
     def _close(self) -> Op[None]:
         link, self._link = self._link, None
         if link is None:
             return
-        self.broken = link.broken
         try:
             if link.pgconn.transaction_status in _OPEN:
                 with suppress(DatabaseError):
                     yield from link.batch(["rollback"], _TIMEOUT)
         finally:
+            self.broken = link.broken  # the rollback may be the first to find out
             self._pool.release(link)
 
 

@@ -133,7 +133,7 @@ declare
     config iii.queues;
     due timestamptz;
 begin
-    if outcome = 'interrupted' and exists (
+    if outcome in ('interrupted', 'released') and exists (
         select from iii._jobs where id = job and started_at = iii._moment(claimed)
     ) then
         -- The server may not have noticed that the attempt's connection is gone.
