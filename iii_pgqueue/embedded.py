@@ -59,8 +59,12 @@ class Embedded:
 
     @contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
-        def stop(*_: object) -> None:
-            self.worker.stop(0 if self.worker.stopping else None)
+        def stop(number: int, _: object) -> None:
+            if os.getpid() == self._pid:
+                self.worker.stop(0 if self.worker.stopping else None)
+            else:  # a process that a handler forked, which has no worker to stop
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
 
         main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if main else ()

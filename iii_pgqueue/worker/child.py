@@ -19,7 +19,7 @@ from iii_pgqueue.worker.keeper import Exit
 from iii_pgqueue.worker.watchdog import Deadline
 
 HURRY = signal.SIGUSR1
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, HURRY)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGALRM, HURRY)
 _PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("iii_pgqueue.worker")
@@ -57,10 +57,9 @@ class Child:
         status = 1
         try:
             signal.set_wakeup_fd(-1)
-            for number in SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
-            # A terminal sends Ctrl-C to us too, but the supervisor decides what it means.
-            signal.signal(signal.SIGINT, lambda *_: None)
+            _default_signals()
+            # Or a process that a handler forks would ignore `terminate()`.
+            os.register_at_fork(after_in_child=_default_signals)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             _die_with(parent)
             main(self)
@@ -103,6 +102,13 @@ class Child:
         return Exit(
             f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
         )
+
+
+def _default_signals() -> None:
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    # A terminal sends Ctrl-C to us too, but the supervisor decides what it means.
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def _die_with(parent: int) -> None:

@@ -15,6 +15,9 @@ from iii_pgqueue.steps import run
 from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call
 from iii_pgqueue.store.link import Link
 
+SIGN_OFF_SECONDS = 2.5
+"""How long a worker that is leaving waits for the database to take back its jobs."""
+NOT_SIGNED_OFF = "could not sign off, so other workers will take back any unfinished jobs"
 _TIMEOUT = 3
 
 log = logging.getLogger("iii_pgqueue.worker")

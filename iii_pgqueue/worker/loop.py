@@ -10,6 +10,7 @@ from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
+from iii_pgqueue.attempt.perform import failure_of
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
 from iii_pgqueue.store import exchange
 from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call, sqlstate_of
@@ -189,13 +190,13 @@ class Loop:
         except IIIError as error:
             self._salvage(report, error)
             return
-        self._held.difference_update(report.attempts)
+        self._watchdog.release(report.attempts)
 
         answer = exchange.parse(text, member.id, wants)
         answered = time.monotonic()
         for want, (claim, lines) in zip(wants, answer.claims, strict=True):
             queues[want.queue].note(want, answer, claim, sum(map(len, lines)), now, answered)
-            if lines:
+            if lines and not self.service.closed:  # else they are about to be handed back
                 self._suspect_running = want.suspects_only
                 self._start(claim, lines, answered)
         for attempt, fate in zip(report.failed, answer.fates or (), strict=True):
@@ -267,6 +268,9 @@ class _Report:
             queue.due = 0.0
             if attempt.settled:
                 continue
+            if attempt.revoked is not None and attempt.failure is None:
+                # Revoked as it returned. By now we may hold a new claim on the same job.
+                attempt.failure = failure_of(attempt, Revoked())
             if attempt.failure is not None:
                 self.failed.append(attempt)
                 size += len(attempt.failure.detail or "")

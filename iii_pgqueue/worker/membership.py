@@ -31,6 +31,7 @@ class Membership:
         self.id = new_id()
         self.epoch: str | None = None
         """None until it is registered."""
+        self._former: str | None = None
         self.queues: list[str] = []
         self.handlers: dict[str, Handler] = {}
         """By their place in the registered list, which is how a claim names them."""
@@ -68,15 +69,21 @@ class Membership:
         """Connect, and agree with the database on which claims are ours."""
         self.link = self.link or Link(self._settings.url, connect_timeout=3)
         if self.epoch is None:
+            if self._former is not None:
+                # If its row is still there, our heartbeats would keep its claims for ever.
+                self.call(Call("_retire", self._former, None))
+                self._former = None
             self.refresh("_register")
             self.epoch = "0"
         else:
-            keep = {attempt.id: attempt.claim.micros for attempt in held}
-            self.epoch = self.call(Call("_rejoin", self.id, dumps(keep)))
+            # Sorted, since a job that was freed and claimed again may be here twice.
+            keep = dict(sorted((attempt.id, attempt.claim.micros) for attempt in held))
+            self.epoch = str(int(self.epoch) + 1)
+            self.call(Call("_rejoin", self.id, self.epoch, dumps(keep)))
 
     def renew(self) -> None:
         """Become a new worker, since the old one was presumed dead."""
-        self.id, self.epoch, self._declared = new_id(), None, ""
+        self._former, self.id, self.epoch, self._declared = self.id, new_id(), None, ""
 
     def refresh(self, routine: str = "_redeclare") -> None:
         """Learn of new queues, and tell of new functions and schedules."""

@@ -16,10 +16,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from iii_pgqueue.errors import IIIError
+from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.registry import Registry
 from iii_pgqueue.worker.child import HURRY, Child
-from iii_pgqueue.worker.keeper import Exit, Keeper
+from iii_pgqueue.worker.keeper import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Keeper
 from iii_pgqueue.worker.service import Complaints
 from iii_pgqueue.worker.settings import GRACE_SECONDS, Settings, new_id
 from iii_pgqueue.worker.watchdog import STUCK_SECONDS
@@ -28,6 +28,7 @@ from iii_pgqueue.worker.worker import Worker
 _SOLOS = 4
 _EXIT_SECONDS = 1.5
 _SIDECAR_PAUSE = 2.0
+_SETTLED_SECONDS = 5.0
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -59,7 +60,8 @@ class Supervisor:
         self._complaints = Complaints("heartbeat")
         self._kill_at = math.inf
         self._beat_at = self._spawn_at = 0.0
-        self._false_starts = 0
+        self._early_deaths = 0
+        self._calling = False
         self._failure: str | None = None
 
     @property
@@ -72,14 +74,16 @@ class Supervisor:
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGALRM, self._on_alarm)
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         while True:
             self._review()
-            if self._exits or time.monotonic() >= self._beat_at:
-                self._beat()
             if not self._working() and (self._stopping or not self._processes):
                 break
+            now = time.monotonic()
+            if (self._exits or now >= self._beat_at) and now < self._kill_at:
+                self._beat()
             self._spawn()
             wait = max(min(self._beat_at, self._kill_at) - time.monotonic(), 0.05)
             ready = select.select([wakeups, *(c.pipe for c in self._children)], [], [], wait)[0]
@@ -88,8 +92,21 @@ class Supervisor:
         for child in self._children:
             child.signal(signal.SIGKILL)
             os.waitpid(child.pid, 0)
+        self._sign_off()
         if self._failure is not None:
             raise IIIError(self._failure)
+
+    def _sign_off(self) -> None:
+        """Hand back the jobs of the last children, if the database answers in time."""
+        self._kill_at = time.monotonic() + SIGN_OFF_SECONDS
+        signal.setitimer(signal.ITIMER_REAL, SIGN_OFF_SECONDS)
+        self._beat()
+        while self._keeper and self._exits and time.monotonic() < self._kill_at - 0.2:
+            time.sleep(0.1)
+            self._beat()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if self._keeper and self._exits:
+            log.warning(NOT_SIGNED_OFF)
 
     def _working(self) -> list[Child]:
         return [child for child in self._children if child.role not in self._sidecars]
@@ -98,8 +115,15 @@ class Supervisor:
         hurry = self._stopping
         wait = _EXIT_SECONDS + (0 if hurry else self._grace)
         self._kill_at = min(self._kill_at, time.monotonic() + wait)
+        signal.setitimer(signal.ITIMER_REAL, max(self._kill_at - time.monotonic(), 0.001))
         for child in self._working():
             child.signal(HURRY if hurry else signal.SIGTERM)
+
+    def _on_alarm(self, *_: object) -> None:
+        """A silent database must not make us miss the deadline of a shutdown."""
+        if self._calling:
+            self._calling = False
+            raise DatabaseUnavailable("no answer before it was time to leave")
 
     def _review(self) -> None:
         now = time.monotonic()
@@ -137,15 +161,17 @@ class Supervisor:
             return
         cause = child.said.get("failed", end.cause)
         if "ready" in child.said:
-            self._false_starts = 0
             log.error("%s process %d died: %s", child.role, child.pid, cause)
         elif self._keeper is None:
             self._failure = child.said.get("failed") or f"the worker did not start: {cause}"
             self._on_signal()
         else:
-            self._false_starts += 1
             log.error("a %s process did not start: %s", child.role, cause)
-        self._spawn_at = child.born + min(0.1 * 2 ** min(self._false_starts, 10), 5.0)
+        early = time.monotonic() < child.born + _SETTLED_SECONDS or "ready" not in child.said
+        self._early_deaths = min(self._early_deaths + 1, 10) if early else 0
+        # A death after the start is likely one job's doing, which the others should not wait for.
+        longest = 1.0 if "ready" in child.said else 5.0
+        self._spawn_at = child.born + min(0.05 * 2**self._early_deaths, longest)
 
     def _beat(self) -> None:
         self._beat_at = time.monotonic() + (self._keeper.interval if self._keeper else 1.0)
@@ -153,8 +179,11 @@ class Supervisor:
             return
         alive = [child.pid for child in self._children if not child.frozen]
         try:
+            self._calling = True
             suspects = self._keeper.beat(alive, self._exits, reap=not self._stopping)
+            self._calling = False
         except IIIError as error:
+            self._calling = False
             self._complaints.add(error)
             return
         self._exits.clear()

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
@@ -21,6 +22,7 @@ from iii_pgqueue.worker.service import Service
 STUCK_SECONDS = 5.0
 """How long a handler may go on after it was revoked."""
 _CANCEL_POLL = 1.0
+_deadline_of = attrgetter("deadline")
 
 
 class Deadline:
@@ -61,6 +63,15 @@ class Watchdog:
                 if earliest < time.monotonic() + 1:
                     self.alarm()
 
+    def release(self, attempts: list[Attempt]) -> None:
+        """Forget attempts whose end is committed."""
+        with self._lock:
+            self.held.difference_update(attempts)
+            # Left as it is, a finished job's timeout could get a handler with the GIL killed.
+            if attempts and min(map(_deadline_of, attempts)) <= self._deadline.get():
+                earliest = min(map(_deadline_of, self.held), default=math.inf)
+                self._deadline.set(max(earliest, self._deadline.get()))
+
     def alarm(self) -> None:
         """End `watch`'s wait. Safe in a signal handler."""
         self._alarm.put(None)
@@ -74,12 +85,14 @@ class Watchdog:
             for attempt in list(self.held):
                 if attempt.ended:
                     continue
-                if attempt.revoked is not None:
-                    stuck = attempt if _is_stuck(attempt) else stuck
-                elif now >= attempt.deadline:
+                if attempt.revoked is None and now >= attempt.deadline:
                     self._revoke(attempt, "timed_out")
-                else:
+                if attempt.revoked is None:
                     earliest = min(earliest, attempt.deadline)
+                else:
+                    stuck = attempt if _is_stuck(attempt) else stuck
+                    # It may yet take the GIL for good, so the supervisor must go on watching.
+                    earliest = min(earliest, now + 1)
             self._deadline.set(earliest)
         return stuck
 
@@ -96,8 +109,9 @@ class Watchdog:
 
     def _revoke(self, attempt: Attempt, outcome: str) -> None:
         attempt.revoke(outcome)
-        self._revoked.append(attempt)
-        self.errands.wake()
+        if attempt.revoked == outcome:
+            self._revoked.append(attempt)
+            self.errands.wake()
 
     def _run_errands(self) -> float:
         self._find_cancelled()

@@ -5,16 +5,16 @@ from __future__ import annotations
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 
-from iii_pgqueue.errors import IIIError
 from iii_pgqueue.logger import job_fields
 from iii_pgqueue.registry import Registry
 from iii_pgqueue.steps import run
 from iii_pgqueue.store.call import Call
 from iii_pgqueue.worker.desk import WorkerDesk
-from iii_pgqueue.worker.keeper import Exit, Keeper
+from iii_pgqueue.worker.keeper import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Keeper
 from iii_pgqueue.worker.loop import Loop
 from iii_pgqueue.worker.scheduler import Scheduler
 from iii_pgqueue.worker.service import Service
@@ -134,6 +134,15 @@ class EmbeddedWorker(Worker):
         self._keeper = Keeper(settings.url, settings.keeper)
         self._heart = Service("heartbeat", self._beat)
         self._services.append(self._heart)
+        # A thread, so that a silent database can't hold up the exit. It is started early, since
+        # none can be started while the interpreter exits.
+        self._farewell = Service("sign-off", self._sign_off)
+        self._left = False
+        self._signed_off = threading.Event()
+
+    def start(self) -> None:
+        super().start()
+        self._farewell.start()
 
     def _beat(self) -> float:
         if self._keeper.beat([os.getpid()], {}):
@@ -142,11 +151,16 @@ class EmbeddedWorker(Worker):
 
     def _close(self) -> None:
         super()._close()
-        try:
-            # A connection of its own: the heartbeat's may be in the middle of a call.
-            keeper = Keeper(self._settings.url, self._settings.keeper)
-            keeper.beat([], {os.getpid(): Exit()})
-        except IIIError as error:
-            log.warning("could not sign off, so other workers will take the jobs back: %s", error)
+        self._left = True
+        self._farewell.wake()
+        if not self._signed_off.wait(SIGN_OFF_SECONDS):
+            log.warning(NOT_SIGNED_OFF)
+        self._farewell.close()
         self._heart.join(0.1)
         self._keeper.close()
+
+    def _sign_off(self) -> None:
+        if self._left:
+            # A connection of its own: the heartbeat's may be in the middle of a call.
+            Keeper(self._settings.url, self._settings.keeper).beat([], {os.getpid(): Exit()})
+            self._signed_off.set()

@@ -26,12 +26,22 @@ create or replace function iii._begin(
     w bigint, job uuid, writes text, children text, impatient boolean
 ) returns void
 language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+    mark constant bigint := iii._key('attempt', w::text || job::text);
 begin
     if impatient then
         perform iii._be_impatient();
     end if;
-    perform pg_advisory_xact_lock_shared(iii._key('attempt', w::text || job::text)),
-            iii._check_claim(w, job);
+    -- Found out here it is an outage. Found out by the handler's first write, it would be a failure.
+    if current_setting('transaction_read_only')::boolean then
+        raise exception using errcode = 'read_only_sql_transaction',
+            message = 'the server is read-only';
+    end if;
+    if not pg_try_advisory_xact_lock(mark) then
+        -- An earlier try lost its connection, and the server has not noticed. It may hold our keys.
+        perform iii._check_claim(w, job), iii._terminate(array[mark]), pg_advisory_xact_lock(mark);
+    end if;
+    perform iii._check_claim(w, job);
     if writes is not null or children is not null then
         perform iii._apply(writes, children);
     end if;

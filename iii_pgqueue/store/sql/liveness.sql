@@ -8,7 +8,9 @@ language sql as $$
         from jsonb_populate_record(null::iii._workers, worker)
         on conflict do nothing
         returning id)
-    insert into iii._heartbeats (worker) select id from joined
+    insert into iii._heartbeats (worker) select id from joined;
+    -- The row may be from an earlier try whose answer was lost.
+    select iii._redeclare(worker);
 $$;
 
 -- A running worker has gained a queue, a function or a schedule.
@@ -95,8 +97,8 @@ begin
 end $$;
 
 -- After a lost connection the worker can't know whether its last exchange committed. This voids
--- any call still in flight and frees the claims that never reached it. Returns the new epoch.
-create or replace function iii._rejoin(w bigint, keep jsonb) returns text
+-- any call still in flight and frees the claims that never reached it.
+create or replace function iii._rejoin(w bigint, new_epoch integer, keep jsonb) returns void
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off
 set lock_timeout = '2s' as $$
 declare
@@ -104,11 +106,12 @@ declare
 begin
     if me.id is null then
         raise exception using errcode = 'II003', message = 'this worker was presumed dead';
+    elsif me.epoch >= new_epoch then
+        return;  -- the network held this call up, and a later one has done its work
     end if;
-    update iii._workers set epoch = epoch + 1 where id = w;
+    update iii._workers set epoch = new_epoch where id = w;
     update iii._heartbeats set seen_at = clock_timestamp() where worker = w;
     perform iii._take_back(me, keep, null, false);
-    return me.epoch + 1;
 end $$;
 
 -- Removes a worker and frees its jobs. Returns how many it had.
@@ -143,7 +146,8 @@ begin
         'suspects', (select count(*) from (
             select from iii._jobs
             where queue = any (array(
-                      select name from iii.queues where name = any (me.queues) and not paused))
+                      select name from iii.queues where name = any (me.queues) and not paused
+                         and (snoozed_until > statement_timestamp()) is not true))
               and crashes >= 2 and run_at <= statement_timestamp() and stage > 'returned'
               and worker is null and function_id = any (me.functions) limit 100) due));
 end $$;
@@ -159,9 +163,7 @@ begin
             (select 1 from iii._knocks where queue = q.name limit 1) is not null or
             (select 1 from iii._jobs
              where queue = q.name and stage = 'ready' and function_id = any (me.functions)
-               and (worker is not null or attempt > attempt_base
-                    -- A job that lost its connection is due again in a moment.
-                    or run_at <= statement_timestamp() or lapses > 0)
+               and (started_at is not null or run_at <= statement_timestamp())
              limit 1) is not null));
 end $$;
 
