@@ -1,0 +1,28 @@
+"""A short chaos run, and proof that its checker can fail."""
+
+import pytest
+
+from chaos.havoc import FAULTS
+from chaos.run import deal, run
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def test_a_short_run_with_every_kind_of_fault(tmp_path):
+    assert run(tmp_path, 5000, deal(len(FAULTS), seed=1), seed=1) == []
+
+
+def remove_fencing(db):
+    """In this database only, an attempt commits whether or not it still has its claim."""
+    for routine in ("iii._complete", "iii._check_claim"):
+        source = db.value("select pg_get_functiondef(%s::regproc)", routine)
+        assert "raise exception" in source
+        db.rows(source.replace("raise exception", "raise debug"))
+
+
+def test_the_checker_fails_without_fencing(tmp_path):
+    # A freeze shows it only if it catches an attempt between its claim and its commit.
+    for seed in range(5):
+        if problems := run(tmp_path, 3000, ["freeze_worker"] * 3, seed, remove_fencing):
+            break
+    assert any("a state write is missing or doubled" in problem for problem in problems)

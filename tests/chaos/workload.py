@@ -1,0 +1,119 @@
+"""The producer and the operator. What they ask for goes in the table `plan`, for the checker."""
+
+import json
+
+import psycopg
+
+from iii_pgqueue import register_worker
+from iii_pgqueue.steps import run
+from iii_pgqueue.store import jobs
+from iii_pgqueue.store.adapters import Borrowed
+
+# A solo process that is killed spends an attempt, so there are plenty.
+_RETRIES = {"max_retries": 20, "backoff_ms": 10, "backoff_multiplier": 1}
+_FIFO = {"type": "fifo", "message_group_field": "g"}
+QUEUES = {
+    "default": {"concurrency": 20, **_RETRIES},
+    "standard": {"concurrency": 40, "dead_letter_function": "obituary", **_RETRIES},
+    "fifo": {"concurrency": 30, **_FIFO, **_RETRIES},
+    "held": {"on_dead_letter": "hold", "dead_letter_function": "obituary", **_FIFO, **_RETRIES},
+    "limited": {"rate_limit": "25/s", **_RETRIES},
+}
+_SHARES = {"standard": 60, "fifo": 37, "held": 2, "limited": 1}
+_GROUPS = {"fifo": 200, "held": 20}
+_TABLES = """
+    create table effects (job_id uuid);
+    create table plan (
+        id uuid primary key, n integer, payload jsonb, not_before timestamptz,
+        cancelled boolean default false)"""
+_RECORD = """
+    insert into plan select id, (payload -> 'n')::integer, payload, now() + %s * interval '1 s'
+    from unnest(%s::uuid[], %s::jsonb[]) u (id, payload)"""
+
+
+class Workload:
+    def __init__(self, db, random):
+        self.db, self.random = db, random
+        self.acknowledged = 0
+        """Jobs whose enqueue was committed. Kept here, since a crash could lose the plan too."""
+        self._client = register_worker(db.url)
+        self._rounds = 0
+        self._paused = None
+        db.declare(**QUEUES)
+        db.rows(_TABLES)
+
+    def produce(self, count):
+        """One round: `count` jobs, and whatever an operator might do meanwhile."""
+        self._rounds += 1
+        with self.db.connect(autocommit=True) as connection:
+            self._operate(connection)
+            with connection.transaction():
+                self._client.enqueue("work", {"n": -1}, queue="standard", connection=connection)
+                raise psycopg.Rollback
+            # Each webhook comes twice, a fault apart.
+            for key in (self._rounds, self._rounds - 1):
+                once = {"dedupe_key": f"webhook {key}", "dedupe_for": 86_400}
+                self._client.enqueue("webhook", key, queue="default", connection=connection, **once)
+            with connection.transaction():
+                receipts = self._enqueue(connection, count)
+            self.acknowledged += count
+            for receipt in self.random.sample(receipts, count // 200):
+                self._cancel(connection, receipt)
+
+    def settle(self):
+        """Undo whatever keeps jobs from running."""
+        with self.db.connect(autocommit=True) as connection:
+            self._operate(connection, may_pause=False)
+
+    def _operate(self, connection, may_pause=True):
+        target = Borrowed(connection)
+        run(jobs.resolve_dead(target, "redrive", queue="held"))
+        if self._paused:
+            run(jobs.set_paused(target, self._paused, False))
+            self._paused = None
+        elif may_pause and self.random.random() < 0.2:
+            self._paused = self.random.choice(list(QUEUES))
+            run(jobs.set_paused(target, self._paused, True))
+
+    def _cancel(self, connection, receipt):
+        with connection.transaction():
+            if self._client.cancel(receipt, running=True, connection=connection):
+                connection.execute("update plan set cancelled = true where id = %s", [receipt])
+
+    def _enqueue(self, connection, count):
+        """In small batches, each with options of its own."""
+        random, made = self.random, []
+        while len(made) < count:
+            (queue,) = random.choices(list(_SHARES), list(_SHARES.values()))
+            first, size = self.acknowledged + len(made), min(20, count - len(made))
+            orders = [self._order(queue, first + n) for n in range(size)]
+            delay = random.choice([0] * 9 + [0.3])
+            receipts = self._client.enqueue_many(
+                random.choice(["work", "work_async"]),
+                orders,
+                queue=queue,
+                connection=connection,
+                delay=delay or None,
+                priority=random.choice([0, 0, 0, 0, -1, 5]),
+            )
+            connection.execute(_RECORD, [delay, receipts, list(map(json.dumps, orders))])
+            made += receipts
+        return made
+
+    def _order(self, queue, n):
+        random, order = self.random, {"n": n}
+        if queue in _GROUPS:
+            order["g"] = f"{queue} {random.randrange(_GROUPS[queue])}"
+        odd = {"standard": ["reject"], "held": ["hold"]}.get(queue, [])
+        for key, chance, value in [
+            ("sleep", 0.05, random.uniform(0, 0.2)),
+            ("follow", 0.1, True),
+            ("insert", 0.05, True),
+            ("count", 0.03, random.randrange(100)),
+            ("then", 0.1 if queue == "held" else 0.02, random.choice(["snooze", "fail", *odd])),
+        ]:
+            if random.random() < chance:
+                order[key] = value
+        if order.get("count", 100) < 20:
+            order["mirror"] = True
+        return order
