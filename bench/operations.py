@@ -45,7 +45,7 @@ JOBS = """
 FINISHED = f"""
     insert into iii._finished (id, run_at, enqueued_at, started_at, finished_at, priority, attempt,
                                queue, function_id, status, worker, payload)
-    select id, t, t, t + '5 ms', t + '9 ms', 0, 1, queue, function_id, 'completed', 'host:1', payload
+    select id, t, t, t + '5 ms', t + '9 ms', 0, 1, queue, function_id, 'completed', 'w:1', payload
     from {JOBS}"""
 WAITING = f"""
     insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id, payload)
@@ -53,7 +53,7 @@ WAITING = f"""
 DEAD = f"""
     insert into iii.dead_letters (id, queue, function_id, payload, attempt, last_error, failed_at,
                                   priority, seq, run_at, enqueued_at, started_at)
-    select id, queue, function_id, payload, 3, 'LookupError: there is no order ' || n, t, 0, n, t, t, t
+    select id, queue, function_id, payload, 3, 'LookupError: no order ' || n, t, 0, n, t, t, t
     from {JOBS}"""
 
 

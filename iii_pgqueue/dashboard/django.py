@@ -25,7 +25,10 @@ def dashboard(request: HttpRequest, rest: str = "") -> HttpResponse:
     if not (user.is_active and getattr(user, "is_staff", False)):
         raise PermissionDenied
     answer = _dashboard.respond(_translated(request), rest, user.get_username())
-    return HttpResponse(answer.data, status=answer.status_code, headers=dict(answer.headers))
+    cookie = answer.headers.pop("Set-Cookie", "")
+    response = HttpResponse(answer.data, status=answer.status_code, headers=dict(answer.headers))
+    response.cookies.load(cookie)
+    return response
 
 
 def _admin_login() -> str | None:

@@ -1,12 +1,15 @@
 """What the tests of the operator's tools share."""
 
+import html
 import json
+import re
 import socket
 from http.client import HTTPConnection
 
 from click.testing import CliRunner
 
 from iii_pgqueue.cli import main
+from support import III_PG, eventually
 
 HOSTILE = "<img src=x onerror=alert(1)> [bold red]x[/] \x1b[2J\x9b\u202e"
 
@@ -60,3 +63,15 @@ def add_history(db, count, queue="default", every="1 ms", ago="1 minute"):
         """,
         *(queue, count, ago, every),
     )
+
+
+def serve_dashboard(project, *arguments, **env):
+    """Starts `iii-pg dashboard`, and returns its port."""
+    process = project.spawn([*III_PG, "dashboard", "--port", "0", *arguments], **env)
+    return int(eventually(lambda: re.search(r":(\d+)/\n", process.log.read_text()))[1])
+
+
+def forms(page):
+    """The target and the fields of each button of a page."""
+    found = re.findall(r'method="post" action="(.*?)".*?value="(\w+)"><button.*?>(.*?)<', page)
+    return {label: (html.unescape(action), {"csrf": token}) for action, token, label in found}

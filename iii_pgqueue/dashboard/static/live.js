@@ -4,11 +4,13 @@
 const INTERVAL_MS = 2000;
 const pulse = document.getElementById("pulse");
 const toggled = new Map();
+let pointerMovedAt = -Infinity;
 
 // Nothing may move under a pointer that is about to click, or take away a selection or the focus.
 function inUse(region) {
+  const aiming = performance.now() - pointerMovedAt < INTERVAL_MS;
   return !getSelection().isCollapsed
-    || region.querySelector(":focus-visible, .actions :hover, a:hover") !== null;
+    || region.querySelector(aiming ? ":focus-visible, :is(a, button):hover" : ":focus-visible") !== null;
 }
 
 function show(state, words) {
@@ -39,6 +41,8 @@ async function poll() {
   if (!document.hidden) await refresh().catch(() => show("lost", "not updating"));
   setTimeout(poll, INTERVAL_MS);
 }
+
+document.addEventListener("pointermove", () => { pointerMovedAt = performance.now(); });
 
 document.addEventListener("click", ({ target }) => {
   const details = target.closest("summary")?.parentElement;
