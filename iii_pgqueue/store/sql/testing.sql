@@ -1,0 +1,82 @@
+-- What `iii_pgqueue.testing` and the django.tasks backend ask of the database.
+
+-- The jobs that wait, in the order in which they were enqueued.
+create or replace function iii._enqueued(fn text) returns text
+language sql stable as $$
+    select coalesce(json_agg(s order by j.seq), '[]')::text
+    from iii._jobs j join iii.job_status s using (id)
+    where j.worker is null and (fn is null or j.function_id = fn)
+$$;
+
+-- The queues that may have a job for `drain`, longest waiting first. A test waits for no rate limit.
+create or replace function iii._drain_queues(w bigint) returns text
+language sql as $$
+    delete from iii._starts where ctid = any (array(select ctid from iii._starts for update skip locked));
+    select to_json(array(
+        select queue from (
+            select queue, run_at from iii._jobs, iii._workers me
+            where me.id = w and stage = 'ready' and worker is null
+              and run_at <= clock_timestamp() and function_id = any (me.functions)
+            union all
+            select queue, at from iii._knocks) due
+        group by queue order by min(run_at)))::text
+$$;
+
+-- Makes the next retry due now or, with `scheduled`, whichever job is next. Says if there was one.
+create or replace function iii._drain_skip_wait(w bigint, scheduled boolean, snoozed uuid[])
+returns text
+language sql as $$
+    with woken as (
+        update iii.queues set snoozed_until = null where scheduled and snoozed_until is not null
+        returning 1
+    ), hurried as (
+        update iii._jobs set run_at = clock_timestamp() where id = (
+            select j.id from iii._jobs j, iii._workers me, iii.queues q
+            where me.id = w and q.name = j.queue and not q.paused
+              and stage = 'ready' and worker is null and function_id = any (me.functions)
+              and run_at > statement_timestamp()
+              and (scheduled or attempt > attempt_base and j.id <> all (snoozed))
+            order by run_at, seq limit 1)
+        returning 1)
+    select (exists (select from woken) or exists (select from hurried))::text
+$$;
+
+-- Forgets every job and state key. The queues' settings stay, and so do running workers.
+create or replace function iii._reset() returns void
+language sql as $$
+    delete from iii._jobs;
+    delete from iii._finished;
+    delete from iii._failures;
+    delete from iii.dead_letters;
+    delete from iii._knocks;
+    delete from iii._dedupe;
+    delete from iii._steps;
+    delete from iii._starts;
+    delete from iii._schedules;
+    delete from iii._audit;
+    delete from iii.state;
+    update iii.queues set paused = false, snoozed_until = null
+    where paused or snoozed_until is not null;
+$$;
+
+-- A job with each of its attempts, the running one included, and whether that one is its last.
+create or replace function iii._job_history(receipt text) returns text
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+declare
+    job constant uuid := receipt;
+begin
+    return (
+        select (to_jsonb(s) || jsonb_build_object(
+            'attempts', array(
+                select to_jsonb(a) from (
+                    select attempt, outcome, worker, started_at, error
+                    from iii.attempts where job_id = job
+                    union all
+                    select attempt, null, me.name, j.started_at, null
+                    from iii._jobs j join iii._workers me on me.id = j.worker where j.id = job) a
+                order by attempt),
+            'last_chance', (
+                select attempt - attempt_base >= coalesce(max_attempts, max_retries)
+                from iii._jobs join iii.queues on name = queue where id = job)))::text
+        from iii.job_status s where id = job);
+end $$;

@@ -1,0 +1,185 @@
+"""A worker that runs in the test's thread and, if it has one, inside the test's transaction."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from contextvars import Context, copy_context
+from typing import Any
+
+from psycopg.pq import TransactionStatus
+
+from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction, current, perform
+from iii_pgqueue.attempt.transaction import GUARD, UNGUARD, DriverTransaction
+from iii_pgqueue.client import Client
+from iii_pgqueue.codec import decode, dumps
+from iii_pgqueue.errors import ConfigError, IIIError, InvalidInput
+from iii_pgqueue.registry import Registry
+from iii_pgqueue.steps import Op, run
+from iii_pgqueue.store import exchange, jobs, state
+from iii_pgqueue.store.adapters import Borrowed, unwrap
+from iii_pgqueue.store.call import Call, Executor
+from iii_pgqueue.store.jobs import JobRecord
+from iii_pgqueue.worker.cursor import Cursor
+from iii_pgqueue.worker.settings import new_id
+
+_LASTING = ("_set_step", "_set_progress")
+
+
+class _Savepoint(DriverTransaction):
+    """A job's transaction inside the test's own."""
+
+    def begin(self, first: Call) -> Op[None]:
+        yield self._batch(["savepoint iii_job", first, GUARD])
+
+    def _commit(self, last: Call) -> Op[object]:
+        # A commit would check deferred constraints. The rollback leaves them deferred.
+        check = "savepoint iii_check; set constraints all immediate; rollback to iii_check"
+        yield self._batch([UNGUARD, last, check, "release iii_job"])
+        self._driver = None
+        return None
+
+    def _undo(self) -> Op[None]:
+        yield self._batch(["rollback to iii_job", "release iii_job"])
+
+
+class InlineWorker:
+    """It is also its attempts' `Desk`."""
+
+    worker_name = "drain"
+    stopping = False
+
+    def __init__(self, client: Client, connection: object) -> None:
+        if current.get() is not None:
+            raise InvalidInput("drain can't be called from a handler")
+        self.registry: Registry = client._registry
+        self.group_fields: Mapping[str, str | None] = {}
+        self.caller = copy_context()
+        self._id = new_id()
+        self._handlers = list(self.registry.handlers.values())
+        self._lasting: list[Call] = []
+        self._router = client._router
+        self._owner: object = None
+        self._driver: Any = None
+        target = self._router.target(connection)
+        self._source = target.connection if isinstance(target, Borrowed) else None
+        if self._source is not None:
+            # The driver's own connection, which unlike a framework's serves any thread.
+            self._owner, self._driver = unwrap(self._source)
+            self._on_session("flush")
+            target = Borrowed(self._driver)
+        self._target: Executor = target
+        self.url = ""
+        with suppress(ConfigError):
+            self.url = self._router.pool.url
+
+    def call(self, call: Call) -> Op[str | None]:
+        answer = yield from self._target.call(call)
+        if call.routine in _LASTING:
+            self._lasting.append(call)
+        return answer
+
+    def read(self, place: state.Place) -> Op[str | None]:
+        return (yield from state.read(self, [place]))[0]
+
+    def transaction(self, attempt: Attempt) -> Transaction:
+        if self._driver is None:
+            return self.registry.host.transaction(attempt) or PooledTransaction(self._router.pool)
+        idle = self._driver.info.transaction_status == TransactionStatus.IDLE
+        return (DriverTransaction if idle else _Savepoint)(self._driver, self._owner)
+
+    def drain(self, scheduled: bool, raise_errors: bool, max_jobs: int) -> list[JobRecord]:
+        ran: list[str] = []
+        snoozed: set[str] = set()
+        self._register()
+        try:
+            for attempt in self._attempts(scheduled, snoozed):
+                if len(ran) >= max_jobs:
+                    raise IIIError(
+                        f"drain ran {max_jobs} jobs, and {attempt.handler.id!r} is due again: "
+                        "jobs may be enqueuing each other for ever; if not, raise max_jobs"
+                    )
+                ran.append(attempt.id)
+                self._perform(attempt)
+                outcome = attempt.failure.outcome if attempt.failure else None
+                (snoozed.add if outcome == "snoozed" else snoozed.discard)(attempt.id)
+                if raise_errors and attempt.error and outcome not in ("snoozed", "released"):
+                    raise attempt.error
+        finally:
+            self._ask("_retire", self._id, None)
+            self._on_session("expire_all")
+        found = (run(jobs.find(self, receipt)) for receipt in dict.fromkeys(ran))
+        return [job for job in found if job is not None]
+
+    def _on_session(self, method: str) -> None:
+        """A SQLAlchemy session must show the jobs its changes, and then see theirs."""
+        if hasattr(self._source, "expire_all"):
+            getattr(self._source, method)()
+
+    def _ask(self, routine: str, *arguments: str | None) -> Any:
+        return decode(run(self.call(Call(routine, *arguments))))
+
+    def _register(self) -> None:
+        self.group_fields = self._ask("_group_fields")
+        worker = {
+            "id": self._id,
+            "keeper": self._id,
+            "name": self.worker_name,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "queues": list(self.group_fields),
+            "functions": [handler.id for handler in self._handlers],
+            "schedules": [],
+        }
+        self._ask("_register", dumps(worker))
+
+    def _attempts(self, scheduled: bool, snoozed: set[str]) -> Iterator[Attempt]:
+        while True:
+            claims = map(self._claim, self._ask("_drain_queues", self._id))
+            if attempt := next(filter(None, claims), None):
+                yield attempt
+            elif not self._ask(
+                "_drain_skip_wait", self._id, str(scheduled), f"{{{','.join(snoozed)}}}"
+            ):
+                return
+
+    def _claim(self, queue: str) -> Attempt | None:
+        lanes, lowest = Cursor().lanes()
+        wants = [exchange.Want(queue, 0, 1, 0, lanes, lowest, False)]
+        while True:
+            text = run(self.call(exchange.request(self._id, "0", wants, 0)))
+            ((claim, lines),) = exchange.parse(text, self._id, wants).claims
+            if lines:
+                receipt, place, *rest = lines[0].split("\t")
+                number, extras, payload = rest
+                handler = self._handlers[int(place) - 1]
+                return Attempt(self, claim, handler, receipt, number, extras, payload, math.inf)
+            if claim.resume is None:
+                return None
+
+    def _perform(self, attempt: Attempt) -> None:
+        self._lasting.clear()
+        # An empty context, as in a worker, so that a handler can't lean on the test's.
+        Context().run(run, perform(attempt))
+        if attempt.settled:
+            return
+        if attempt.failure is None:
+            run(self.call(attempt.finish_call()))
+            return
+        if self._driver is not None and attempt.transaction and attempt.revoked is None:
+            # `once` and `progress` outlive an attempt, but here they shared its connection.
+            for call in self._lasting:
+                run(self._target.call(call))
+        failure = attempt.failure
+        if failure.outcome != "snoozed":
+            failure = failure._replace(seconds=0.0)
+        run(
+            self.call(
+                Call("_fail", self._id, self.worker_name, *attempt.failure_arguments(failure))
+            )
+        )
+        if isinstance(attempt.error, KeyboardInterrupt):
+            raise attempt.error
