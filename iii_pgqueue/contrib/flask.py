@@ -1,0 +1,189 @@
+"""Flask and Flask-SQLAlchemy: `init_app(iii, app, db)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import click
+from flask import Flask, current_app, has_app_context
+from sqlalchemy import Connection, Engine, event, exc
+from sqlalchemy.orm import Session, SessionTransaction
+
+from iii_pgqueue.attempt import Attempt, Job, Transaction, current
+from iii_pgqueue.client import Client
+from iii_pgqueue.contrib import conninfo, drain_context, run_command
+from iii_pgqueue.contrib.sqlalchemy import (
+    EngineTransaction,
+    JobSession,
+    Writes,
+    has_pending,
+    job_connection,
+)
+from iii_pgqueue.errors import ConfigError
+from iii_pgqueue.registry import Host
+from iii_pgqueue.steps import Op
+
+if TYPE_CHECKING:
+    from flask_sqlalchemy import SQLAlchemy
+
+__all__ = ["init_app"]
+
+_WRITES = "iii_writes"
+
+
+def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
+    """Add `flask iii`, and run each job in an app context. With `db`, share its database."""
+    if not isinstance(iii, Client) or not isinstance(app, Flask):
+        raise ConfigError("init_app takes the client, then the Flask app: init_app(iii, app, db)")
+    database = None if db is None else _Database(app, db)
+    host = iii._registry.host
+    if not isinstance(host, _FlaskHost):
+        host = iii._registry.host = _FlaskHost()
+        # Outermost, so that it also sees what the application's own hooks add.
+        iii._registry.around_job.insert(0, host.flush_after)
+    host.latest, host.databases[app] = app, database
+    app.extensions["iii"] = iii
+
+    @app.cli.command(
+        "iii", add_help_option=False, context_settings={"ignore_unknown_options": True}
+    )
+    @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+    def command(arguments: tuple[str, ...]) -> None:
+        """Run and manage background jobs."""
+        if db is not None and arguments[:1] == ("worker",):
+            db.session.remove()
+            for engine in db.engines.values():
+                engine.dispose()  # or the worker processes would share its sockets
+        run_command(iii, arguments, "flask iii")
+
+
+class _Database:
+    """One application's Flask-SQLAlchemy."""
+
+    def __init__(self, app: Flask, db: SQLAlchemy) -> None:
+        if app.extensions.get("sqlalchemy") is not db:
+            raise ConfigError("call db.init_app(app) before init_app(iii, app, db)")
+        with app.app_context():
+            engine = db.engines.get(None)
+        if engine is None or not engine.dialect.driver.startswith("psycopg"):
+            raise ConfigError(
+                "SQLALCHEMY_DATABASE_URI must be PostgreSQL through psycopg or psycopg2; to keep "
+                "the jobs in another database, leave `db` out of init_app"
+            )
+        self.engine: Engine = engine
+        self.sessions = db.session
+        options = db._engine_options | app.config["SQLALCHEMY_ENGINE_OPTIONS"]
+        arguments = engine.dialect.create_connect_args(engine.url)[1]
+        self.url = conninfo({**arguments, **options.get("connect_args", {})})
+
+        factory = db.session.session_factory
+        if not issubclass(factory.class_, _JobAware):
+            factory.class_ = type(factory.class_.__name__, (_JobAware, factory.class_), {})
+            event.listen(factory, "after_begin", _follow_writes)
+            event.listen(factory, "after_transaction_end", _forget_writes)
+
+    def session(self) -> Session | None:
+        """This context's `db.session`, if it has been used."""
+        return self.sessions() if self.sessions.registry.has() else None
+
+
+class _FlaskHost(Host):
+    latest: Flask
+
+    def __init__(self) -> None:
+        # A factory may make many applications, as in tests.
+        self.databases: WeakKeyDictionary[Flask, _Database | None] = WeakKeyDictionary()
+
+    def _app(self) -> Flask:
+        return _current_app(self) or self.latest
+
+    def current_database(self) -> _Database | None:
+        app = _current_app(self)
+        return None if app is None else self.databases[app]
+
+    def database_url(self) -> str | None:
+        database = self.databases[self._app()]
+        return None if database is None else database.url
+
+    def connection(self) -> object | None:
+        if _in_atomic_job():
+            return None
+        database = self.current_database()
+        session = None if database is None else database.session()
+        if session is None or not session.is_active:
+            return None
+        # A view that has only read never commits, so a job that joined it would be lost.
+        writes: Writes | None = session.info.get(_WRITES)
+        return session if has_pending(session) or (writes and writes.exist()) else None
+
+    def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
+        caller = drain_context(attempt)
+        with (self.latest if caller is None else caller.run(self._app)).app_context():
+            try:
+                yield from body
+            except exc.TimeoutError:
+                # The handler went to a full pool by itself, which is not the job's fault.
+                if not attempt.handler.atomic:
+                    attempt.revoked = attempt.revoked or "released"
+                raise
+
+    def session(self, attempt: Attempt) -> Session | None:
+        """For `contrib.sqlalchemy.session()`."""
+        database = self.current_database()
+        return database.sessions() if database and attempt.handler.atomic else None
+
+    def flush_after(self, job: Job) -> Iterator[None]:
+        yield
+        database = self.current_database()
+        if database and job._attempt.handler.atomic and (session := database.session()):
+            session.flush()
+
+    def transaction(self, attempt: Attempt) -> Transaction | None:
+        # An event loop can't wait for the engine's pool, and a handler that is not atomic
+        # would need two connections from it at once.
+        database, handler = self.current_database(), attempt.handler
+        if database is None or handler.is_async or not handler.atomic:
+            return None
+        return EngineTransaction(database.engine, attempt)
+
+
+class _JobAware(JobSession):
+    """Mixed into `db.session`, whose own `get_bind` ignores a connection given as `bind=`."""
+
+    def get_bind(self, *arguments: Any, **options: Any) -> Engine | Connection:
+        bind = super().get_bind(*arguments, **options)
+        attempt = current.get()
+        if attempt is None or not attempt.handler.atomic:
+            return bind
+        host = attempt.desk.registry.host
+        database = host.current_database() if isinstance(host, _FlaskHost) else None
+        if database is None or bind.engine is not database.engine:
+            return bind
+        return job_connection(attempt, self) or bind
+
+    def _in_job(self) -> bool:
+        return _in_atomic_job()
+
+
+def _current_app(host: _FlaskHost) -> Flask | None:
+    app = current_app._get_current_object() if has_app_context() else None  # type: ignore[attr-defined]
+    return app if app is not None and app in host.databases else None
+
+
+def _in_atomic_job() -> bool:
+    attempt = current.get()
+    return attempt is not None and attempt.handler.atomic and not attempt.succeeded
+
+
+def _follow_writes(session: Session, _: SessionTransaction, connection: Connection) -> None:
+    if _in_atomic_job() or _WRITES in session.info:
+        return
+    if connection.engine is session.get_bind().engine:
+        session.info[_WRITES] = Writes(connection)
+
+
+def _forget_writes(session: Session, ended: SessionTransaction) -> None:
+    if ended.parent is None and (writes := session.info.pop(_WRITES, None)):
+        writes.stop()

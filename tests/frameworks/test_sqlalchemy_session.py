@@ -1,0 +1,150 @@
+"""`contrib.sqlalchemy.session()` and `contrib.alembic`."""
+
+from contextlib import closing
+
+import psycopg2
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from framework_support import through
+from sqlalchemy import JSON, MetaData, NullPool, create_engine, create_mock_engine, select
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from iii_pgqueue import IIIError, InvalidInput, current_job, register_worker
+from iii_pgqueue.contrib.alembic import include_name, upgrade
+from iii_pgqueue.contrib.sqlalchemy import session
+from iii_pgqueue.testing import drain
+from support import Database
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Item(Base):
+    __tablename__ = "item"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    details = mapped_column(JSON)
+
+
+def engine(url, driver="psycopg"):
+    return create_engine(through(driver, url), poolclass=NullPool)
+
+
+@pytest.fixture
+def add(iii, db):
+    Base.metadata.create_all(engine(db.url))
+    db.declare(default={"max_retries": 1})
+
+    @iii.function("add")
+    def add(name):
+        with session() as s:
+            s.add(Item(name=f"{name} 1", details={"a": [1]}))
+        session().add(Item(name=f"{name} 2"))
+        session().commit()
+        session().add(Item(name=f"{name} undone"))
+        session().flush()
+        session().rollback()
+        details = session().scalar(select(Item.details).filter_by(name=f"{name} 1"))
+        session().add(Item(name=f"{name} 3"))
+        assert name != "fails"
+        return details
+
+    return add
+
+
+def test_the_session_is_the_jobs_transaction(iii, db, add):
+    kept, _ = add.enqueue_many(["a", "fails"])
+    iii.run(burst=True)
+    assert iii.wait(kept) == {"a": [1]}
+    assert db.column("select name from item order by name") == ["a 1", "a 2", "a 3"]
+
+
+def test_the_session_shares_the_jobs_connection(iii, add):
+    @iii.function("both")
+    async def both(_):
+        connection = await current_job().connection_async()
+        await connection.execute("insert into item values ('raw')")
+        return session().scalars(select(Item.name)).all()
+
+    receipt = both.enqueue(None)
+    iii.run(burst=True)
+    assert iii.wait(receipt) == ["raw"]
+
+
+def test_the_session_under_drain_on_a_psycopg2_connection(iii, db, add):
+    with closing(psycopg2.connect(db.url)) as connection:
+        add.enqueue_many(["a", "fails"], connection=connection)
+        jobs = drain(iii, connection=connection, raise_errors=False)
+        assert [job.result for job in jobs] == [{"a": [1]}, None]
+        assert db.count("item") == 0
+        connection.commit()
+    assert db.count("item") == 3
+
+
+def test_there_is_no_session_outside_a_job():
+    with pytest.raises(IIIError, match="no current job"):
+        session()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_upgrade_is_part_of_the_hosts_transaction(empty_database_url, driver):
+    db, config = Database(empty_database_url), {"queue_configs": {"100%": {}}}
+    with engine(db.url, driver).connect() as connection:
+        upgrade(connection, config)
+        connection.rollback()
+        assert db.count("pg_namespace where nspname = 'iii'") == 0
+        upgrade(connection, config)
+        upgrade(connection, config)
+        connection.commit()
+    assert db.column("select name from iii.queues order by name") == ["100%", "default"]
+
+
+def test_upgrade_refuses_offline_mode():
+    with pytest.raises(InvalidInput, match="migrate --sql"):
+        upgrade(create_mock_engine("postgresql://", print))
+
+
+def test_autogenerate_proposes_nothing_of_ours(db):
+    db.rows("create table theirs ()")
+
+    def proposed(**options):
+        with engine(db.url).connect() as connection:
+            context = MigrationContext.configure(connection, opts=options)
+            changes = compare_metadata(context, MetaData())
+        return {change[1].name for change in changes if change[0] == "remove_table"}
+
+    assert proposed() == proposed(include_schemas=True, include_name=include_name) == {"theirs"}
+    assert "dead_letters" in proposed(include_schemas=True)
+
+
+def test_work_resumes_after_a_dump_and_restore(iii, db, cluster, empty_database_url):
+    db.declare(fifo={"type": "fifo"})
+    iii.function("f", queue="fifo")(lambda n: n).enqueue_many([1, 2, 3])
+    with pytest.raises(IIIError, match="max_jobs"):
+        drain(iii, max_jobs=1)
+    dump = cluster.data_dir.parent / "dump"
+    cluster.run("pg_dump", "--format=custom", "--file", dump, db.url)
+    cluster.run("pg_restore", "--exit-on-error", "--dbname", empty_database_url, dump)
+
+    restored = register_worker(empty_database_url)
+    restored.function("f", queue="fifo")(lambda n: n).enqueue(4)
+    restored.run(burst=True)
+    restored.shutdown()
+    query = "select result from iii.job_status order by finished_at"
+    assert Database(empty_database_url).column(query) == [1, 2, 3, 4]
+
+
+def test_a_role_that_owns_only_our_schema(empty_database_url):
+    db = Database(empty_database_url)
+    db.rows("create role only_iii login")
+    db.rows("create schema iii authorization only_iii")
+    url = db.url.replace("postgres@", "only_iii@")
+    with engine(url).begin() as connection:
+        upgrade(connection, {})
+
+    iii = register_worker(url)
+    receipt = iii.function("f")(lambda n: session().scalar(select(n))).enqueue(7)
+    iii.run(burst=True)
+    assert iii.wait(receipt) == 7
+    iii.shutdown()
