@@ -7,7 +7,7 @@ from io import BytesIO
 import werkzeug
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import NoReverseMatch, path, reverse
 from django.views.decorators.csrf import csrf_exempt
 
@@ -26,7 +26,12 @@ def dashboard(request: HttpRequest, rest: str = "") -> HttpResponse:
         raise PermissionDenied
     answer = _dashboard.respond(_translated(request), rest, user.get_username())
     cookie = answer.headers.pop("Set-Cookie", "")
-    response = HttpResponse(answer.data, status=answer.status_code, headers=dict(answer.headers))
+    status, headers = answer.status_code, dict(answer.headers)
+    response: HttpResponse
+    if answer.location:
+        response = HttpResponseRedirect(answer.location, status=status, headers=headers)
+    else:
+        response = HttpResponse(answer.data, status=status, headers=headers)
     response.cookies.load(cookie)
     return response
 

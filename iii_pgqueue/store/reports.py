@@ -1,6 +1,6 @@
 """Everything that operators read: one set of queries for the CLI, the dashboard and the metrics.
 
-Rows are as sql/reports.sql and sql/search.sql build them. Times are ISO 8601 text, and the
+Rows are as reports.sql, history.sql and search.sql build them. Times are ISO 8601 text, and the
 `USER_VALUES` are JSON text that is never parsed.
 """
 

@@ -158,7 +158,7 @@ def test_charts_count_a_quiet_queue_and_estimate_a_busy_one(web, db):
     db.declare(busy={})
     add_history(db, 90, every="100 ms", ago="5 minutes 45 seconds")
     assert "estimated" not in web.get("/").text
-    add_history(db, 20_000, "busy", every="1 ms", ago="2 minutes 45 seconds")
+    add_history(db, 20_000, "busy", every="0.05 ms", ago="2 minutes 45 seconds")
     assert "estimated" in web.get("/").text
 
     busy, quiet = Reports(Pool(db.url)).history(60)["points"]

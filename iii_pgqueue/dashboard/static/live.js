@@ -6,10 +6,11 @@ const pulse = document.getElementById("pulse");
 const toggled = new Map();
 let pointerMovedAt = -Infinity;
 
-// Nothing may move under a pointer that is about to click, or take away a selection or the focus.
+// Nothing may move under a pointer that is about to click, or take away the reader's place.
 function inUse(region) {
   const aiming = performance.now() - pointerMovedAt < INTERVAL_MS;
   return !getSelection().isCollapsed
+    || [...region.querySelectorAll("pre")].some((pre) => pre.scrollLeft > 0)
     || region.querySelector(aiming ? ":focus-visible, :is(a, button):hover" : ":focus-visible") !== null;
 }
 

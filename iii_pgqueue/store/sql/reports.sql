@@ -51,56 +51,6 @@ language sql stable set jit = off as $$
         from iii._schedules) r
 $$;
 
--- Throughput and waiting time in each of the last minutes, for queues that finished a job.
---
--- A minute is read as six slices. A slice with more than `cap` jobs is not counted: the pace of its
--- first jobs is taken to hold until its last. Waits are those of each slice's first jobs.
-create or replace function iii._report_history(minutes integer, only_queue text) returns text
-language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
-declare
-    slice constant interval := '10 seconds';
-    stop constant timestamptz := statement_timestamp();
-    start constant timestamptz := stop - minutes * 6 * slice;
-    active constant text[] := array(
-        select name from iii.queues
-        where name = coalesce(only_queue, name)
-          and (select max(finished_at) from iii._finished where queue = name) >= start);
-    cap constant integer := greatest(200000 / (minutes * 6 * greatest(cardinality(active), 1)), 20);
-begin
-    return (
-        with slices as (
-            select q, n / 6 as minute, seen = cap as estimated, waits,
-                   case when seen < cap or reached = first then seen else greatest(seen,
-                       (seen - 1) * extract(epoch from (
-                           select max(finished_at) from iii._finished
-                           where queue = q and finished_at < low + slice) - first)
-                       / extract(epoch from reached - first)) end as jobs
-            from unnest(active) q, generate_series(0, minutes * 6 - 1) n,
-                 lateral (select start + n * slice) bounds (low),
-                 lateral (select count(*), min(finished_at), max(finished_at) from (
-                     select finished_at from iii._finished
-                     where queue = q and finished_at >= low and finished_at < low + slice
-                     order by finished_at limit cap) head) s (seen, first, reached),
-                 lateral (select array(
-                     select date_part('epoch', started_at - run_at)
-                     from (select started_at, run_at, status from iii._finished
-                           where queue = q and finished_at >= low and finished_at < low + slice
-                           order by finished_at limit 20) head
-                     where status = 'completed')) w (waits)
-            where seen > 0
-        ), points as (
-            select q as queue, minute, round(sum(jobs)) as jobs, bool_or(estimated) as estimated
-            from slices group by 1, 2
-        ), waits as (
-            select q as queue, minute,
-                   percentile_disc(0.5) within group (order by wait) as wait_p50,
-                   percentile_disc(0.95) within group (order by wait) as wait_p95
-            from slices, unnest(waits) wait group by 1, 2)
-        select json_build_object('start', start, 'minutes', minutes, 'points', array(
-            select to_json(p) from (select * from points left join waits using (queue, minute)
-                                    order by 1, 2) p)));
-end $$;
-
 -- Newest first. `before` is the `id` of the last entry of the previous page.
 create or replace function iii._report_audit(before bigint, n integer) returns text
 language sql stable as $$

@@ -1,13 +1,17 @@
 -- The public views, and the private ones beneath them. A view reads with its owner's rights, so an
 -- auditor needs no grant on a private table.
 
+create or replace function iii._live_status(claimed boolean, failed boolean, early boolean)
+returns text language sql immutable parallel safe as $$
+    select case when claimed then 'running' when failed then 'retrying'
+                when early then 'scheduled' else 'queued' end
+$$;
+
 -- A condition on `place` spares the tables that can't match.
 create or replace view iii._all_jobs as
 select 'live'::text as place, id, queue, function_id,
-       case when worker is not null then 'running'
-            when attempt > attempt_base then 'retrying'
-            when run_at > statement_timestamp() then 'scheduled'
-            else 'queued' end collate "C" as status,
+       iii._live_status(worker is not null, attempt > attempt_base, run_at > statement_timestamp())
+           collate "C" as status,
        payload, null::jsonb as result, metadata, group_key, dedupe_key, priority, attempt, run_at,
        enqueued_at, started_at, null::timestamptz as finished_at, last_error, parent_id, progress
 from iii._jobs
@@ -41,8 +45,12 @@ left join (
            sum(jobs) filter (where status = 'retrying')::bigint as retrying,
            min(oldest) filter (where status = 'queued') as oldest,
            jsonb_agg(jsonb_build_array(function_id, jobs)) filter (where status <> 'running') as waiting
-    from (select queue, function_id, status, count(*) as jobs, min(run_at) as oldest
-          from iii._all_jobs where place = 'live' group by 1, 2, 3) kinds
+    -- Grouped by booleans, which the planner knows to be few. By status, it would sort every job.
+    from (select queue, function_id, worker is not null, attempt > attempt_base,
+                 run_at > statement_timestamp(), count(*), min(run_at)
+          from iii._jobs group by 1, 2, 3, 4, 5
+         ) kinds (queue, function_id, claimed, failed, early, jobs, oldest),
+         iii._live_status(claimed, failed, early) status
     group by queue) live using (name)
 left join (select queue as name, count(*) as dead from iii.dead_letters group by 1) dead using (name);
 
