@@ -148,13 +148,13 @@ class InlineWorker:
 
     def _claim(self, queue: str) -> Attempt | None:
         lanes, lowest = Cursor().lanes()
-        wants = [exchange.Want(queue, 0, 1, 0, lanes, lowest, False)]
+        want = dumps(exchange.Want(queue, 0, 1, 0, lanes, lowest, False))
         while True:
-            text = run(self.call(exchange.request(self._id, "0", wants, 0)))
-            ((claim, lines),) = exchange.parse(text, self._id, wants).claims
-            if lines:
-                receipt, place, *rest = lines[0].split("\t")
-                number, extras, payload = rest
+            answer = run(self.call(Call("_drain_claim", self._id, want)))
+            summary, _, line = (answer or "").partition("\n")
+            claim = exchange.Claim(queue, self._id, *decode(summary))
+            if line:
+                receipt, place, number, extras, payload = line.split("\t")
                 handler = self._handlers[int(place) - 1]
                 return Attempt(self, claim, handler, receipt, number, extras, payload, math.inf)
             if claim.resume is None:

@@ -6,17 +6,20 @@ import sys
 from datetime import date
 
 import pytest
+from psycopg import IsolationLevel
 
 from iii_pgqueue import IIIError, InvalidInput, Reject, Snooze, current_job
 from iii_pgqueue.testing import drain, enqueued, reset
 
 
-@pytest.fixture(params=["no connection", "in a transaction", "autocommit"])
+@pytest.fixture(params=["no connection", "in a transaction", "serializable", "autocommit"])
 def connection(request, db):
     if request.param == "no connection":
         yield None
         return
     with db.connect(autocommit=request.param == "autocommit") as connection:
+        if request.param == "serializable":
+            connection.isolation_level = IsolationLevel.SERIALIZABLE
         yield connection
 
 

@@ -8,10 +8,10 @@ language sql stable as $$
     where j.worker is null and (fn is null or j.function_id = fn)
 $$;
 
--- The queues that may have a job for `drain`, longest waiting first. A test waits for no rate limit.
+-- The queues that may have a job for `drain`, longest waiting first. Rate limits are lifted.
 create or replace function iii._drain_queues(w bigint) returns text
 language sql as $$
-    delete from iii._starts where ctid = any (array(select ctid from iii._starts for update skip locked));
+    delete from iii._starts;
     select to_json(array(
         select queue from (
             select queue, run_at from iii._jobs, iii._workers me
@@ -20,6 +20,12 @@ language sql as $$
             union all
             select queue, at from iii._knocks) due
         group by queue order by min(run_at)))::text
+$$;
+
+-- An exchange's claim alone. A test is its only worker, so it may have any isolation level.
+create or replace function iii._drain_claim(w bigint, want jsonb) returns text
+language sql as $$
+    select iii._claim(me, want, null, null, 0) from iii._workers me where id = w
 $$;
 
 -- Makes the next retry due now or, with `scheduled`, whichever job is next. Says if there was one.
