@@ -108,12 +108,13 @@ class _FlaskHost(Host):
         return None if database is None else database.url
 
     def connection(self) -> object | None:
-        if _in_atomic_job():
-            return None
         database = self.current_database()
         session = None if database is None else database.session()
         if session is None or not session.is_active:
             return None
+        if _in_atomic_job():
+            # Not the job's buffer, which would outlive the session's rollback.
+            return session if has_pending(session) else None
         # A view that has only read never commits, so a job that joined it would be lost.
         writes: Writes | None = session.info.get(_WRITES)
         return session if has_pending(session) or (writes and writes.exist()) else None

@@ -190,6 +190,9 @@ def test_a_swallowed_flush_error_fails_the_attempt(site):
 @both_drivers
 def test_a_session_takes_an_enqueue_with_it_only_if_it_had_writes(site):
     def handler(_):
+        site.session.add(site.Item(name="a"))
+        site.enqueue("after a write that is not yet flushed")
+        site.session.rollback()
         site.session.get(site.Item, "a")
         site.enqueue("after a read")
         site.session.remove()
