@@ -1,0 +1,6 @@
+queue_configs:
+  payment:
+    type: fifo
+    message_group_field: customer
+  email:
+    concurrency: 20
