@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import gc
+from contextlib import suppress
 from typing import Any
 
 from django.apps import AppConfig
@@ -11,12 +12,12 @@ from django.core import checks
 from django.core.management import CommandError
 from django.core.signals import setting_changed
 from django.db import connections, transaction
-from django.db.models.signals import post_migrate, pre_migrate
+from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from iii_pgqueue.config import load_config
 from iii_pgqueue.contrib.django import conf, iii
-from iii_pgqueue.errors import IIIError
+from iii_pgqueue.errors import IIIError, SchemaError
 
 
 class IIIConfig(AppConfig):
@@ -30,9 +31,8 @@ class IIIConfig(AppConfig):
         checks.register(conf.check, "iii")
         # Before the project's migrations, which may enqueue or create triggers that do.
         pre_migrate.connect(_install, sender=self)
-        post_migrate.connect(_reset_between_tests, sender=self)
-        if conf.alias() in connections:
-            _close_with(connections[conf.alias()])
+        if conf.alias() in connections and connections[conf.alias()].vendor == "postgresql":
+            _follow(connections[conf.alias()])
         autodiscover_modules("jobs")
         if _serves_tasks():
             from iii_pgqueue.contrib.django.task_backend import discover
@@ -75,23 +75,22 @@ def _install(using: str, verbosity: int = 1, **options: Any) -> None:
         print("Updated the job queue's schema and queues.", file=options.get("stdout"))
 
 
-def _reset_between_tests(using: str, **options: Any) -> None:
-    """A `TransactionTestCase` ends with a flush, which knows only of models' tables."""
-    # Scripts send this signal too, so nothing is deleted unless Django's test runner is at work.
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    flushed = "plan" not in options and hasattr(state, "saved_data")
-    if flushed and using == conf.alias() and connections[using].vendor == "postgresql":
+def _follow(connection: Any) -> None:
+    """Take part in two steps of the test runner's for which Django sends no signal."""
+    flush, close_pool = connection.ops.execute_sql_flush, connection.close_pool
+
+    def flush_jobs_too(statements: list[str]) -> None:
+        """Django flushes only the tables of models, as after each `TransactionTestCase` test."""
         from iii_pgqueue.testing import reset
 
-        reset(iii, connection=connections[using])
+        flush(statements)
+        with suppress(SchemaError):
+            reset(iii, connection=connection)
 
+    def close_ours_too() -> None:
+        """An idle connection would keep the test database from being dropped."""
+        iii._router.close()
+        gc.collect()  # closes those of any client that `call_command` made
+        close_pool()
 
-def _close_with(connection: Any) -> None:
-    """Django closes its pool to drop a test database, which our idle connections would prevent."""
-    if close_pool := getattr(connection, "close_pool", None):
-
-        def close_both() -> None:
-            iii._router.close()
-            close_pool()
-
-        connection.close_pool = close_both
+    connection.ops.execute_sql_flush, connection.close_pool = flush_jobs_too, close_ours_too

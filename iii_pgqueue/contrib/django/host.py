@@ -90,9 +90,8 @@ class DjangoHost(Host):
     def _atomically(self, attempt: Attempt, body: Op[None]) -> Op[None]:
         alias = conf.alias()
         usual = connections[alias]
-        if isinstance(usual, JobWrapper):
-            raise TransactionError("a handler can't run other jobs inside its own transaction")
-        if getattr(self._thread, "usual", None) is not usual:
+        # A test may have changed a setting that the last one has cached.
+        if getattr(self._thread, "usual", None) is not usual or drain_context(attempt) is not None:
             self._thread.usual, self._thread.wrapper = usual, JobWrapper.like(usual)
         wrapper: JobWrapper = self._thread.wrapper
         wrapper.enter(attempt, usual)

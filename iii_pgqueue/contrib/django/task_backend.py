@@ -110,7 +110,9 @@ def discover() -> None:
             module = import_module(f"{app.name}.tasks")
             for task in list(vars(module).values()):
                 # By type, since `isinstance` would wake a lazy object.
-                if Task in type(task).__mro__ and task.func.__module__ == module.__name__:
+                if Task in type(task).__mro__ and task.module_path.startswith(
+                    f"{module.__name__}."
+                ):
                     _register(task.module_path, iscoroutinefunction(task.func), task.queue_name)
 
 
