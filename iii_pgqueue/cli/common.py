@@ -41,7 +41,9 @@ class Target:
 
     @cached_property
     def pool(self) -> Pool:
-        return Pool(self.url)
+        pool = Pool(self.url)
+        click.get_current_context().call_on_close(pool.close)
+        return pool
 
     @property
     def reports(self) -> Reports:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from django.db.backends.postgresql.features import DatabaseFeatures
 from flask import Flask, redirect
 from operating import forms
 from psycopg.conninfo import conninfo_to_dict
@@ -69,6 +70,9 @@ asyncio.run(under_asgi())
 
 
 def test_django_lets_in_only_staff(project, db):
+    major = int(db.value("show server_version_num")) // 10_000
+    if (major,) < DatabaseFeatures.minimum_database_version:
+        pytest.skip("this Django does not support so old a PostgreSQL")
     address = conninfo_to_dict(db.url)
     database = {
         "ENGINE": "django.db.backends.postgresql",

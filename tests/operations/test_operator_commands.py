@@ -1,16 +1,19 @@
 """`status`, `jobs`, `dlq`, `queue` and `state`."""
 
 import json
+import os
+import subprocess
 import threading
 import uuid
 from decimal import Decimal
 
+import click
 import pytest
 from operating import HOSTILE, Cli, add_history
 
 from iii_pgqueue import Reject, Snooze, current_job
 from iii_pgqueue.store.call import os_user
-from support import eventually
+from support import III_PG, eventually
 
 
 @pytest.fixture
@@ -272,3 +275,14 @@ def test_bad_input_gets_one_message(cli, arguments, status, message):
 
 def test_an_unmigrated_database_is_named(empty_database_url):
     assert "iii-pg migrate" in Cli(empty_database_url)("status", status=1)
+
+
+def test_a_table_fits_the_terminal_and_keeps_its_receipts_whole(project, iii):
+    receipt = iii.enqueue("f", {"text": "long " * 100}, queue="default")
+    terminal, output = os.openpty()
+    environment = project.env | {"COLUMNS": "110", "TERM": "xterm"}
+    subprocess.run([*III_PG, "jobs", "list"], stdout=output, env=environment, check=True)
+    _, row = click.unstyle(os.read(terminal, 4096).decode()).splitlines()
+    os.close(output)
+    os.close(terminal)
+    assert (row[:36], row[-1], len(row)) == (receipt, "…", 110)
