@@ -200,6 +200,7 @@ create table iii._workers (
     queues text[] not null,
     functions text[] collate "C" not null,
     schedules text[] not null,
+    server timestamptz not null default pg_postmaster_start_time(),  -- the one it last joined
     started_at timestamptz not null default clock_timestamp()
 );
 

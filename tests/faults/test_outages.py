@@ -17,6 +17,7 @@ from iii_pgqueue.admin.migrate import migrate
 from support import Database, Project, eventually
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+NEEDS_PGBOUNCER = pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
 
 
 @contextmanager
@@ -58,13 +59,15 @@ def test_nobody_is_presumed_dead_for_an_outage_that_all_shared(tmp_path):
         receipt, slow = rig.enqueue("buffered"), rig.worker(**limit)
         rig.project.until("job-1")
         rig.worker(**limit)
-        os.kill(slow.pid, signal.SIGSTOP)  # so that the other is the first to come back
+        os.killpg(slow.pid, signal.SIGSTOP)  # so that the other is the first to come back
         server.stop()
         time.sleep(4.5)  # the outage, which is longer than the limit
         server.start()
 
-        eventually(lambda: rig.db.count("iii.workers where seen_at > pg_postmaster_start_time()"))
-        os.kill(slow.pid, signal.SIGCONT)
+        reports = set()
+        since = "select seen_at from iii.workers where seen_at > pg_postmaster_start_time()"
+        eventually(lambda: reports.update(rig.db.column(since)) or len(reports) >= 3)
+        os.killpg(slow.pid, signal.SIGCONT)
         rig.project.mark("go")
         assert rig.committed_once(receipt) == len(rig.runs()) == 1
 
@@ -136,9 +139,9 @@ def test_workers_follow_a_failover_to_a_promoted_replica(tmp_path):
         rig.until_working()
 
 
-@pytest.fixture
-def pooled_url(project, database_url):
-    target, port = conninfo_to_dict(database_url), free_port()
+def start_pgbouncer(project, url):
+    """Returns the URL that leads through it."""
+    target, port = conninfo_to_dict(url), free_port()
     settings = Path(target["host"]) / f"pgbouncer-{port}.ini"
     settings.write_text(
         "[databases]\napp = host={host} port={port} dbname={dbname} user=postgres\n".format(
@@ -150,12 +153,12 @@ def pooled_url(project, database_url):
     )
     user = ["--user=nobody"] if os.geteuid() == 0 else []
     until_logged(project.spawn([PGBOUNCER, *user, settings]), "process up")
-    project.env["III_DATABASE_URL"] = url = f"postgresql://postgres@127.0.0.1:{port}/app"
-    return url
+    return f"postgresql://postgres@127.0.0.1:{port}/app"
 
 
-@pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
-def test_everything_works_through_pgbouncer_in_transaction_mode(rig, project, db, pooled_url):
+@NEEDS_PGBOUNCER
+def test_everything_works_through_pgbouncer_in_transaction_mode(rig, project, db):
+    project.env["III_DATABASE_URL"] = pooled_url = start_pgbouncer(project, db.url)
     Database(pooled_url).declare(default={"max_retries": 1, "concurrency": 4})
     rig.write("""
         @iii.function("echo")
@@ -189,3 +192,26 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(rig, project, db
     # Nothing is left behind on the connections that other clients will get.
     here = "database = (select oid from pg_database where datname = current_database())"
     assert db.count(f"pg_locks where locktype = 'advisory' and {here}") == 0
+
+
+@NEEDS_PGBOUNCER
+def test_a_failover_that_pgbouncer_hides_strands_no_job(tmp_path):
+    with Cluster() as server, own_rig(server, tmp_path) as rig:
+        rig.project.env["III_DATABASE_URL"] = pooled = start_pgbouncer(rig.project, server.url)
+        receipt, worker = rig.enqueue("buffered"), rig.worker(**NEVER)
+        rig.project.until("job-1")
+        # A replica that has seen the claim, and will never hear of the completion.
+        behind = server.data_dir.with_name("behind")
+        server.run("pg_basebackup", "-c", "fast", "--no-sync", "-d", server.url, "-D", behind)
+        rig.project.mark("go")
+        rig.until_working()
+        assert rig.committed_once(receipt) == 1
+
+        os.killpg(worker.pid, signal.SIGSTOP)  # so that it sees no error
+        server.stop()
+        shutil.rmtree(server.data_dir)
+        behind.rename(server.data_dir)
+        server.start()
+        assert Database(pooled).status(receipt) == "running"
+        os.killpg(worker.pid, signal.SIGCONT)
+        assert rig.committed_once(receipt) == 2

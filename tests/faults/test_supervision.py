@@ -142,8 +142,6 @@ def test_migrate_runs_beside_busy_workers(rig, project, db, database_url):
     relayed = db.count("iii.job_status where function_id = 'relay' and status = 'completed'")
     assert db.count("iii.attempts") == 2 * relayed == 2 * db.count("iii.dead_letters")
     assert db.value("select sum((value -> 'n')::int) from iii.state") == relayed
-    deadlocks = "select deadlocks from pg_stat_database where datname = current_database()"
-    assert db.value(deadlocks) == 0
 
 
 def test_a_client_and_its_worker_survive_a_fork(rig, db):

@@ -249,6 +249,9 @@ begin
     end if;
     if me.id is null then
         raise exception using errcode = 'II003', message = 'this worker was presumed dead';
+    elsif me.server <> pg_postmaster_start_time() then
+        -- A pooler hid a failover. Commits may be lost, so the worker must join again.
+        raise exception using errcode = 'connection_failure', message = 'the server has changed';
     end if;
     -- Unpacked once here, not once for each job that is compared with it.
     me.functions := me.functions[:];

@@ -109,7 +109,7 @@ begin
     elsif me.epoch >= new_epoch then
         return;  -- the network held this call up, and a later one has done its work
     end if;
-    update iii._workers set epoch = new_epoch where id = w;
+    update iii._workers set epoch = new_epoch, server = default where id = w;
     update iii._heartbeats set seen_at = clock_timestamp() where worker = w;
     perform iii._take_back(me, keep, null, false);
 end $$;
