@@ -97,7 +97,8 @@ class Child:
         if "done" in self.said:
             return Exit()
         if self.overdue:
-            return Exit("it was killed, since a handler held the GIL past its timeout", True)
+            cause = "it was killed, since a handler held the GIL past a timeout"
+            return Exit(cause, overdue=self.deadline.alone)
         code = os.waitstatus_to_exitcode(status)
         return Exit(
             f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"

@@ -27,6 +27,7 @@ class Exit(NamedTuple):
     cause: str | None = None
     """Why the process died, if it did not leave on purpose."""
     overdue: bool = False
+    """Whether it was killed over the timeout of its only job."""
 
 
 def liveness_seconds() -> float:

@@ -32,14 +32,23 @@ class Deadline:
     """
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, 8)
+        self._memory = mmap.mmap(-1, 9)
         self.set(math.inf)
 
     def get(self) -> float:
         return float(struct.unpack_from("d", self._memory)[0])
 
     def set(self, moment: float) -> None:
-        self._memory[:] = struct.pack("d", moment)
+        self._memory[:8] = struct.pack("d", moment)
+
+    @property
+    def alone(self) -> bool:
+        """Whether the process holds one attempt only, so that the timeout must be that one's."""
+        return bool(self._memory[8])
+
+    @alone.setter
+    def alone(self, value: bool) -> None:
+        self._memory[8] = value
 
 
 class Watchdog:
@@ -58,6 +67,7 @@ class Watchdog:
     def hold(self, attempts: list[Attempt], earliest: float) -> None:
         with self._lock:
             self.held.update(attempts)
+            self._deadline.alone = len(self.held) == 1
             if earliest < self._deadline.get():
                 self._deadline.set(earliest)
                 if earliest < time.monotonic() + 1:
@@ -67,6 +77,7 @@ class Watchdog:
         """Forget attempts whose end is committed."""
         with self._lock:
             self.held.difference_update(attempts)
+            self._deadline.alone = len(self.held) == 1
             # Left as it is, a finished job's timeout could get a handler with the GIL killed.
             if attempts and min(map(_deadline_of, attempts)) <= self._deadline.get():
                 earliest = min(map(_deadline_of, self.held), default=math.inf)
