@@ -14,7 +14,7 @@ from pathlib import Path
 from iii_pgqueue.errors import ConfigError
 
 OLDEST = 14
-_DEFAULT = 18
+NEWEST = 18
 
 
 def find_bindir() -> Path:
@@ -35,7 +35,7 @@ def find_bindir() -> Path:
         major = _major(bindir)
         if major == int(wanted) if wanted else major >= OLDEST:
             return bindir
-    return _install(int(wanted or _DEFAULT))
+    return _install(int(wanted or NEWEST))
 
 
 def _major(bindir: Path) -> int:

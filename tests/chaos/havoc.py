@@ -65,7 +65,7 @@ class Havoc:
     def tend(self):
         """Do what a container's runtime would. Only a first start may fail."""
         for worker in [each for each in self._workers if each.poll() is not None]:
-            if "is ready" in worker.log.read_text() and "database" not in _last_line(worker):
+            if "is ready" in worker.log.read_text() and "did not start" not in _last_line(worker):
                 self.problems.append(f"a worker exited by itself: {_last_line(worker)}")
             self._replace(worker)
 
