@@ -75,7 +75,7 @@ def test_a_newer_database_is_left_alone(database_url):
 def test_stale_definitions_wait_for_a_reader_without_blocking_it(database_url):
     url = database_url
     run(url, "comment on table iii.alembic_version is 'an older checksum'")
-    waiting = "select 1 from pg_locks where not granted and relation = 'iii.job_status'::regclass"
+    waiting = "select 1 from pg_locks where not granted and relation = 'iii._all_jobs'::regclass"
     with ThreadPoolExecutor(1) as pool, psycopg.connect(url) as reader:
         reader.execute("table iii.job_status")
         migration = pool.submit(migrate, url)
