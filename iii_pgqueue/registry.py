@@ -58,7 +58,11 @@ class Host:
         return None
 
     def connection(self) -> object | None:
-        """The connection that a call outside a job joins, if it is given none."""
+        """The connection that a call joins if it is given none. It outranks a running job."""
+        return None
+
+    def session(self, attempt: Attempt) -> Any:
+        """The framework's own SQLAlchemy session in the attempt's transaction, if it has one."""
         return None
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:

@@ -51,10 +51,8 @@ class Router:
 
     def target(self, connection: object = None) -> Executor:
         if connection is None:
-            if (attempt := self.attempt()) and self.registry.host.connection() is None:
-                return attempt
             connection = self.registry.host.connection()
-        return self.pool if connection is None else Borrowed(connection)
+        return (self.attempt() or self.pool) if connection is None else Borrowed(connection)
 
     def reader(self, connection: object = None) -> Executor:
         """Like `target`, but it opens no transaction for a job that has none."""

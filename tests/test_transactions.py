@@ -293,3 +293,27 @@ def test_locks_make_check_then_act_safe_and_deadlocks_cost_nothing(iii, db, proj
     project.burst("--processes", "2")
     assert iii.state.list("account") == [-16, 0, 16]
     assert db.column("select distinct outcome from iii.attempts") == ["completed"]
+
+
+def test_waiting_for_a_connection_is_not_timed(iii, db):
+    db.declare(default={"concurrency": 50, "max_retries": 1})
+    full, release = threading.Barrier(33), threading.Event()
+
+    @iii.function("hog")
+    def hog(_):
+        current_job().connection.execute("select 1")
+        full.wait(30)
+        release.wait(30)
+
+    @iii.function("brief", timeout=1)
+    def brief(_):
+        current_job().connection.execute("insert into rows values (1)")
+
+    hog.enqueue_many(range(32))
+    iii.start()
+    full.wait(30)
+    receipt = brief.enqueue(None)
+    waited = "iii.job_status where id = %s and started_at < now() - interval '1.5 s'"
+    eventually(lambda: db.count(waited, receipt))
+    release.set()
+    iii.wait(receipt, 30)

@@ -11,10 +11,10 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from iii_pgqueue import codec
@@ -43,7 +43,7 @@ _REASONS = {
 current: ContextVar[Attempt | None] = ContextVar("iii_attempt", default=None)
 # What a forked process buffered would never be committed, so it acts as if outside a job.
 os.register_at_fork(after_in_child=lambda: current.set(None))
-_opening = threading.Lock()
+_lock = threading.Lock()
 
 
 class Failure(NamedTuple):
@@ -65,6 +65,8 @@ class Desk(Protocol):
     stopping: bool
     group_fields: Mapping[str, str | None]
     """For each known queue, the payload field that a job must have."""
+    caller: Context | None
+    """The test's context variables, if `testing.drain` runs the attempts in its thread."""
 
     def call(self, call: Call) -> Op[str | None]:
         """Run a call outside the job's transaction."""
@@ -99,6 +101,7 @@ class Attempt:
     job: Job | None = None
     resources: ExitStack | None = None
     _opened: Future[None] | None = None
+    _waits = 0
 
     def __init__(
         self,
@@ -130,6 +133,21 @@ class Attempt:
     def check(self) -> None:
         if self.revoked is not None or self.ended:
             raise Revoked(_REASONS.get(self.revoked or "", "the attempt has ended"))
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Stop the clock: waiting for a connection is not the job's doing."""
+        with _lock:
+            if not self._waits:
+                self._time_left, self.deadline = self.deadline - time.monotonic(), math.inf
+            self._waits += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                self._waits -= 1
+                if not self._waits:
+                    self.deadline = time.monotonic() + self._time_left
 
     def enter(self, resource: AbstractContextManager[T]) -> T:
         """Hold a resource until the handler ends. It is left before the commit."""
@@ -215,7 +233,7 @@ class Attempt:
     def join(self) -> Op[Transaction]:
         """The job's transaction, opened if need be."""
         self.check()
-        with _opening:
+        with _lock:
             opened, first = self._opened or Future(), self._opened is None
             self._opened = opened
         stalls = yield StallsLoop()
@@ -247,6 +265,8 @@ class Attempt:
         self.stalls_loop = yield StallsLoop()
         first = Call("_begin", self.claim.worker, self.id, *self.effects(), str(self.stalls_loop))
         try:
+            with self.untimed():
+                yield from self.transaction.connect()
             yield from self.transaction.begin(first)
         finally:
             if self.ended:  # a task that the handler left behind
@@ -266,6 +286,7 @@ class Attempt:
                 if (yield StallsLoop()):
                     self.revoked = self.revoked or "released"
                     raise
-            self.deadline += time.monotonic() - began + pause
-            yield Sleep(pause * random.uniform(0.5, 1))
+            self.deadline += time.monotonic() - began
+            with self.untimed():
+                yield Sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 1.0)

@@ -52,9 +52,13 @@ class Transaction(ABC):
     def pgconn(self) -> PGconn:
         """Raises once the transaction has ended."""
 
+    def connect(self) -> Op[None]:
+        """Wait for a connection, if it needs one."""
+        yield from ()
+
     @abstractmethod
     def begin(self, first: Call) -> Op[None]:
-        """Open it, at READ COMMITTED. May be tried again after `DatabaseUnavailable`."""
+        """Open it, at READ COMMITTED."""
 
     @abstractmethod
     def _commit(self, last: Call) -> Op[object]: ...
@@ -128,9 +132,11 @@ class PooledTransaction(Transaction):
     def pgconn(self) -> PGconn:
         return self.link.pgconn
 
+    def connect(self) -> Op[None]:
+        self._link = yield from self._pool.acquire()
+
     def begin(self, first: Call) -> Op[None]:
-        self._link = link = yield from self._pool.acquire()
-        yield from link.batch([BEGIN, first, GUARD])
+        yield from self.link.batch([BEGIN, first, GUARD])
 
     def _commit(self, last: Call) -> Op[object]:
         return self.link.batch([UNGUARD, last, "commit"], _COMMIT_TIMEOUT)

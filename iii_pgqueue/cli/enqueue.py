@@ -66,6 +66,7 @@ def command(
     if file is not None and (payload is not None or options["dedupe_key"] is not None):
         raise click.UsageError("--file takes neither a payload nor --dedupe-key")
     client = Client(target.url)
+    click.get_current_context().call_on_close(client.shutdown)
     if target.client is not None:
         client._registry.on_enqueue = target.client._registry.on_enqueue
     extras = None if metadata is None else _parse(metadata, "--metadata")

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import Context
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import Conninfo
 
 if TYPE_CHECKING:
-    from iii_pgqueue.attempt import Attempt
     from iii_pgqueue.client import Client
 
 
@@ -21,21 +16,6 @@ def conninfo(arguments: Mapping[str, Any]) -> str:
     """A driver's connection arguments as libpq takes them, less those of the driver itself."""
     known = {option.keyword.decode() for option in Conninfo.get_defaults()}
     return make_conninfo(**{key: value for key, value in arguments.items() if key in known})
-
-
-@contextmanager
-def untimed(attempt: Attempt) -> Iterator[None]:
-    """Stop the attempt's clock: waiting for a connection is not the job's doing."""
-    left, attempt.deadline = attempt.deadline - time.monotonic(), math.inf
-    try:
-        yield
-    finally:
-        attempt.deadline = time.monotonic() + left
-
-
-def drain_context(attempt: Attempt) -> Context | None:
-    """The test's context variables, if `testing.drain` is running the attempt in its thread."""
-    return getattr(attempt.desk, "caller", None)
 
 
 def run_command(client: Client, arguments: Sequence[str], name: str) -> None:

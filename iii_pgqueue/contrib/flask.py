@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from iii_pgqueue.attempt import Attempt, Job, Transaction, current
 from iii_pgqueue.client import Client
-from iii_pgqueue.contrib import conninfo, drain_context, run_command
+from iii_pgqueue.contrib import conninfo, run_command
 from iii_pgqueue.contrib.sqlalchemy import (
     EngineTransaction,
     JobSession,
@@ -120,7 +120,7 @@ class _FlaskHost(Host):
         return session if has_pending(session) or (writes and writes.exist()) else None
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        caller = drain_context(attempt)
+        caller = attempt.desk.caller
         with (self.latest if caller is None else caller.run(self._app)).app_context():
             try:
                 yield from body
@@ -131,7 +131,6 @@ class _FlaskHost(Host):
                 raise
 
     def session(self, attempt: Attempt) -> Session | None:
-        """For `contrib.sqlalchemy.session()`."""
         database = self.current_database()
         return database.sessions() if database and attempt.handler.atomic else None
 
@@ -147,7 +146,7 @@ class _FlaskHost(Host):
         database, handler = self.current_database(), attempt.handler
         if database is None or handler.is_async or not handler.atomic:
             return None
-        return EngineTransaction(database.engine, attempt)
+        return EngineTransaction(database.engine)
 
 
 class _JobAware(JobSession):

@@ -16,7 +16,6 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from iii_pgqueue.attempt import Attempt, Transaction, current_job
 from iii_pgqueue.attempt.transaction import ENDED, DriverTransaction
-from iii_pgqueue.contrib import untimed
 from iii_pgqueue.errors import DatabaseUnavailable, TransactionError
 from iii_pgqueue.steps import Blocking, Op, run
 from iii_pgqueue.store.call import Call
@@ -38,8 +37,7 @@ def session() -> Session:
     """
     attempt = current_job()._attempt
     # Two sessions would end each other's savepoints, so a framework's own is shared.
-    hosted = getattr(attempt.desk.registry.host, "session", None)
-    shared: Session | None = hosted and hosted(attempt)
+    shared: Session | None = attempt.desk.registry.host.session(attempt)
     if shared is not None:
         return shared
     binding = _binding(attempt)
@@ -123,15 +121,12 @@ class EngineTransaction(DriverTransaction):
 
     owner: Connection | None
 
-    def __init__(self, engine: Engine, attempt: Attempt) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine = engine
-        self._attempt = attempt
 
-    def begin(self, first: Call) -> Op[None]:
-        with untimed(self._attempt):
-            yield Blocking(self._connect)
-        yield from super().begin(first)
+    def connect(self) -> Op[None]:
+        yield Blocking(self._connect)
 
     def _connect(self) -> None:
         try:

@@ -57,7 +57,7 @@ class InlineWorker:
             raise InvalidInput("drain can't be called from a handler")
         self.registry: Registry = client._registry
         self.group_fields: Mapping[str, str | None] = {}
-        self.caller = copy_context()
+        self.caller: Context | None = copy_context()
         self._id = new_id()
         self._handlers = list(self.registry.handlers.values())
         self._lasting: list[Call] = []

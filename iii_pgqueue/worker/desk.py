@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextvars import Context
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction
 from iii_pgqueue.registry import Registry
@@ -21,6 +22,8 @@ _READS = 200
 
 
 class WorkerDesk:
+    caller: Context | None = None
+
     def __init__(self, url: str, registry: Registry, worker_name: str) -> None:
         self.url = url
         self.registry = registry

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from contextlib import suppress
 from typing import Any
 
@@ -90,7 +89,6 @@ def _follow(connection: Any) -> None:
     def close_ours_too() -> None:
         """An idle connection would keep the test database from being dropped."""
         iii._router.close()
-        gc.collect()  # closes those of any client that `call_command` made
         close_pool()
 
     connection.ops.execute_sql_flush, connection.close_pool = flush_jobs_too, close_ours_too

@@ -16,7 +16,7 @@ from django.db import Error, connections
 from django.utils.connection import ConnectionProxy
 
 from iii_pgqueue.attempt import Attempt, current
-from iii_pgqueue.contrib import conninfo, drain_context
+from iii_pgqueue.contrib import conninfo
 from iii_pgqueue.contrib.django import conf
 from iii_pgqueue.contrib.django.wrappers import JobWrapper, PatientWrapper
 from iii_pgqueue.errors import ConfigError, TransactionError
@@ -48,7 +48,7 @@ class DjangoHost(Host):
 
     def connection(self) -> object | None:
         attempt = current.get()
-        if attempt is None or (attempt.succeeded and drain_context(attempt) is not None):
+        if attempt is None or (attempt.succeeded and attempt.desk.caller is not None):
             # A proxy, since an async call reaches the connection from another thread.
             return ConnectionProxy(connections, conf.alias())
         if in_event_loop():
@@ -62,12 +62,12 @@ class DjangoHost(Host):
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
         sequels.set([])
-        if in_event_loop() and drain_context(attempt) is None:
+        if in_event_loop() and attempt.desk.caller is None:
             return self._in_loop(attempt, body)
         return self._in_thread(attempt, body)
 
     def _in_thread(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        ours = drain_context(attempt) is None
+        ours = attempt.desk.caller is None
         if ours:
             _adopt_thread()
         error = None
@@ -91,7 +91,7 @@ class DjangoHost(Host):
         alias = conf.alias()
         usual = connections[alias]
         # A test may have changed a setting that the last one has cached.
-        if getattr(self._thread, "usual", None) is not usual or drain_context(attempt) is not None:
+        if getattr(self._thread, "usual", None) is not usual or attempt.desk.caller is not None:
             self._thread.usual, self._thread.wrapper = usual, JobWrapper.like(usual)
         wrapper: JobWrapper = self._thread.wrapper
         wrapper.enter(attempt, usual)

@@ -15,7 +15,6 @@ from django.db.backends.signals import connection_created
 from psycopg.adapt import AdaptersMap
 
 from iii_pgqueue.attempt import Attempt, Transaction, current
-from iii_pgqueue.contrib import untimed
 from iii_pgqueue.errors import TransactionError
 from iii_pgqueue.steps import run
 
@@ -71,8 +70,7 @@ class JobWrapper(_Wrapper):
     def connect(self) -> None:
         if self._attempt is None:
             raise TransactionError("this connection belonged to a job that has ended")
-        with untimed(self._attempt):
-            self.Database = _Driver(run(self._attempt.join()))
+        self.Database = _Driver(run(self._attempt.join()))
         self.connection = self.get_new_connection(self.get_connection_params())
         self.autocommit = True  # or Django would commit after setting the time zone
         self.init_connection_state()
@@ -117,7 +115,7 @@ class PatientWrapper(_Wrapper):
         if attempt is None:
             return super().get_new_connection(conn_params)
         pause = 0.05
-        with untimed(attempt):
+        with attempt.untimed():
             while True:
                 if attempt.revoked is not None:
                     attempt.check()

@@ -1,4 +1,4 @@
--- What `iii_pgqueue.testing` and the django.tasks backend ask of the database.
+-- What `iii_pgqueue.testing` asks of the database.
 
 -- The jobs that wait, in the order in which they were enqueued.
 create or replace function iii._enqueued(fn text) returns text
@@ -64,25 +64,3 @@ language sql as $$
     update iii.queues set paused = false, snoozed_until = null
     where paused or snoozed_until is not null;
 $$;
-
--- A job with each of its attempts, the running one included, and whether that one is its last.
-create or replace function iii._job_history(receipt text) returns text
-language plpgsql stable set enable_seqscan = off set jit = off as $$
-declare
-    job constant uuid := receipt;
-begin
-    return (
-        select (to_jsonb(s) || jsonb_build_object(
-            'attempts', array(
-                select to_jsonb(a) from (
-                    select attempt, outcome, worker, started_at, error
-                    from iii.attempts where job_id = job
-                    union all
-                    select attempt, null, me.name, j.started_at, null
-                    from iii._jobs j join iii._workers me on me.id = j.worker where j.id = job) a
-                order by attempt),
-            'last_chance', (
-                select attempt - attempt_base >= coalesce(max_attempts, max_retries)
-                from iii._jobs join iii.queues on name = queue where id = job)))::text
-        from iii.job_status s where id = job);
-end $$;
