@@ -101,3 +101,23 @@ def test_the_timeout_of_a_finished_job_does_not_kill_the_next(rig, project, db):
     (project.folder / "gil").write_text(".")
     db.until(receipt, "completed")
     assert db.outcomes(receipt) == ["completed"]
+
+
+def test_ending_a_transaction_needs_no_superuser(rig, project, db):
+    role = db.value("select current_database()")
+    db.rows(f"""
+        create role {role} login;
+        grant usage on schema iii to {role};
+        grant all on all tables in schema iii to {role};
+        grant all on all sequences in schema iii to {role}""")
+    db.declare(default={"timeout_ms": 1000, "max_retries": 1})
+    rig.write("""
+        @iii.function("in_a_query")
+        def in_a_query(_):
+            current_job().connection.execute("select pg_sleep(600)")
+    """)
+    receipt = rig.enqueue("in_a_query")
+    worker = rig.worker(III_DATABASE_URL=f"{db.url}&user={role}")
+    db.until(receipt, "dead")
+    assert "will be replaced" not in worker.log.read_text()
+    assert db.count("pg_stat_activity where usename = %s and wait_event = 'PgSleep'", role) == 0
