@@ -91,6 +91,9 @@ def log_failure(attempt: Attempt, fate: str | None) -> None:
         "dead": (logging.ERROR, "moved to the dead letters"),
         "cancelled": (logging.INFO, "it won't run again"),
     }.get(fate or "", (logging.WARNING, "it will run again"))
-    error = attempt.error if failure.outcome == "failed" else None
-    extra = job_fields(attempt)
-    log.log(level, "%s; %s", failure.summary, sequel, exc_info=error, extra=extra)
+    if log.isEnabledFor(level):
+        message, extra = f"{failure.summary}; {sequel}", job_fields(attempt)
+        record = log.makeRecord(log.name, level, __file__, 0, message, (), None, extra=extra)
+        # The stored traceback, not the error: its text is escaped and capped.
+        record.exc_text = failure.detail.rstrip() if failure.detail else None
+        log.handle(record)
