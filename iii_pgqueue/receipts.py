@@ -22,8 +22,9 @@ def new() -> str:
         except IndexError:
             _refill()
         else:
-            moment = f"{time.time_ns() // 1_000_000:012x}"
-            return f"{moment[:8]}-{moment[8:]}-7{tail}"
+            # With a fraction of the millisecond (RFC 9562, method 3), so that indexes only append.
+            moment = f"{(time.time_ns() << 12) // 1_000_000:015x}"
+            return f"{moment[:8]}-{moment[8:12]}-7{moment[12:]}{tail}"
 
 
 def parse(receipt: object) -> str:
@@ -34,5 +35,5 @@ def parse(receipt: object) -> str:
 
 
 def _refill() -> None:
-    chunks = os.urandom(10 * 256).hex(" ", 10).split()
-    _tails.extend([f"{h[:3]}-{_VARIANT[h[3]]}{h[4:7]}-{h[8:]}" for h in chunks])
+    chunks = os.urandom(8 * 256).hex(" ", 8).split()
+    _tails.extend([f"-{_VARIANT[h[0]]}{h[1:4]}-{h[4:]}" for h in chunks])

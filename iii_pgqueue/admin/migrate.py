@@ -17,6 +17,7 @@ from iii_pgqueue.admin import schema
 from iii_pgqueue.config import Config, redact
 from iii_pgqueue.errors import ConfigError, DatabaseError, DatabaseUnavailable
 from iii_pgqueue.store.call import os_user
+from iii_pgqueue.store.link import connection_settings
 from iii_pgqueue.store.schema import checksum
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ def _configure_sql(config: Config | None, mode: str) -> str:
 @contextmanager
 def _transaction(url: str) -> Iterator[psycopg.Cursor[Any]]:
     try:
-        with psycopg.connect(url, prepare_threshold=None, client_encoding="UTF8") as connection:
+        with psycopg.connect(**connection_settings(url), prepare_threshold=None) as connection:
             connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
             yield connection.cursor()
     except psycopg.Error as error:

@@ -9,7 +9,6 @@ import click
 from iii_pgqueue.cli.common import Failure
 from iii_pgqueue.errors import IIIError
 
-_READ_ONLY = "25006"
 _COMMANDS = {
     "migrate": "iii_pgqueue.cli.migrate",
     "worker": "iii_pgqueue.cli.worker",
@@ -42,10 +41,6 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except IIIError as error:
-            if getattr(error, "sqlstate", None) == _READ_ONLY:
-                raise Failure(
-                    "the database is read-only, as a replica is; use the primary"
-                ) from error
             raise Failure(str(error)) from error
 
 

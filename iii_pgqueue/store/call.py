@@ -69,8 +69,11 @@ def own_error(sqlstate: str | None, message: str) -> IIIError | None:
 
 
 def server_error(sqlstate: str | None, message: str) -> IIIError:
-    # A read-only server is a primary that has stepped down: another may have taken its place.
-    if sqlstate is None or sqlstate == _READ_ONLY or sqlstate.startswith(("08", "57P")):
+    if sqlstate == _READ_ONLY:
+        # It may be a primary that has stepped down, so a new connection may find the next.
+        text = "the database is read-only, as a replica is; use the primary"
+        return DatabaseUnavailable(text, sqlstate)
+    if sqlstate is None or sqlstate.startswith(("08", "57P")):
         return DatabaseUnavailable(f"lost the database: {message}", sqlstate)
     return own_error(sqlstate, message) or DatabaseError(message, sqlstate)
 

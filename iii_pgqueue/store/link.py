@@ -42,16 +42,19 @@ class _Connection(psycopg.Connection[Any]):
         """No warning: a client needs no closing, and libpq's handle closes itself."""
 
 
+def connection_settings(url: str, connect_timeout: int = 10) -> dict[str, Any]:
+    settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        settings.setdefault("connect_timeout", connect_timeout)
+    if "," in settings.get("host", ""):
+        settings.setdefault("target_session_attrs", "read-write")
+    return settings | {"client_encoding": "UTF8"}
+
+
 class Link:
     def __init__(self, url: str, connect_timeout: int = 10) -> None:
-        settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
-        if "PGCONNECT_TIMEOUT" not in os.environ:
-            settings.setdefault("connect_timeout", connect_timeout)
-        if "," in settings.get("host", ""):
-            settings.setdefault("target_session_attrs", "read-write")
-        settings["client_encoding"] = "UTF8"
         try:
-            self.pgconn = _Connection.connect(**settings).pgconn
+            self.pgconn = _Connection.connect(**connection_settings(url, connect_timeout)).pgconn
         except psycopg.Error as error:
             raise DatabaseUnavailable(redact(f"can't reach the database: {error}", url)) from None
         self._socket = _Socket(self.pgconn.socket)

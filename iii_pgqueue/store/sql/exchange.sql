@@ -37,11 +37,17 @@ declare
     got record;
     keyed boolean := false;
 begin
-    select jsonb_agg(jsonb_build_array(priority, iii._micros(first), 0)) into arrivals
-    from (select priority, min(run_at) from iii._jobs
-          where queue = q and stage > 'returned' and priority <> 0
-            and run_at between since and moment and worker is null
-          group by priority) a (priority, first);
+    -- A probe first: merely starting an aggregate costs more than that.
+    perform from iii._jobs
+    where queue = q and stage > 'returned' and priority <> 0 and run_at between since and moment
+    limit 1;
+    if found then
+        select jsonb_agg(jsonb_build_array(priority, iii._micros(first), 0)) into arrivals
+        from (select priority, min(run_at) from iii._jobs
+              where queue = q and stage > 'returned' and priority <> 0
+                and run_at between since and moment and worker is null
+              group by priority) a (priority, first);
+    end if;
     if arrivals is not null then
         select jsonb_agg(l) into lanes
         from (select distinct on (l -> 0) l from jsonb_array_elements(lanes || arrivals) l
@@ -153,7 +159,7 @@ begin
     elsif slots > 0 then
         -- Our own id first: with it, the snapshot names every transaction that may commit late.
         snapshot := pg_current_xact_id()::text;
-        select snapshot || ':' || pg_current_snapshot()::text into snapshot;
+        snapshot := snapshot || ':' || pg_current_snapshot()::text;
         -- A sweep also frees jobs that were parked just as the queue stopped being FIFO.
         if config.type = 'fifo' or since = 'epoch' then
             r := iii._answer_knocks(config, since, settled);

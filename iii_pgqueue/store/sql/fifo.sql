@@ -49,6 +49,11 @@ declare
     q constant text := config.name;
     groups text[];
 begin
+    advanced := 0;
+    perform from iii._knocks where queue = q and at >= since limit 1;
+    if not found then
+        return;
+    end if;
     with answered as (
         delete from iii._knocks
         where ctid = any (array(
@@ -56,7 +61,6 @@ begin
         returning group_key, at)
     select array_agg(group_key), case when count(*) = 2000 then max(at) end
     into groups, resume from answered;
-    advanced := 0;
     if groups is not null then
         -- A scalar subquery, so that the planner can't turn the probes into a scan of every head.
         groups := array(
