@@ -45,6 +45,8 @@ class Claim:
     resume: int | None
     """When the first knock that it left unanswered was made."""
     micros: int
+    received: float = 0.0
+    """When its attempts began, by the monotonic clock."""
 
     @property
     def moment(self) -> str:

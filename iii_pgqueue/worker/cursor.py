@@ -11,6 +11,8 @@ goes back to that when it ends.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
+
 from iii_pgqueue.store.exchange import Claim, Position
 
 _NO_LOWEST = -(2**31)
@@ -33,15 +35,15 @@ class Cursor:
         self.since = 0
         """Whatever became due before this is either taken or in a lane."""
         self._lanes: dict[int, tuple[int, int]] = {}  # priority: where its backlog resumes
+        self._priorities: list[int] = []  # those of the lanes, rising
 
     def lanes(self) -> tuple[list[Position], int]:
         """The highest lanes, and the lowest priority that a claim from them may take."""
-        lanes = self._lanes
         # The server reports arrivals only for other priorities, which keeps this one cheap.
         self._lower(0, (self.since, 0))
-        self._sent = sorted(lanes, reverse=True)[: self._reach]
-        self._lowest = self._sent[-1] if len(self._sent) < len(lanes) else _NO_LOWEST
-        return [(priority, *lanes[priority]) for priority in self._sent], self._lowest
+        sent = self._priorities[: -self._reach - 1 : -1]
+        self._lowest = sent[-1] if len(sent) < len(self._lanes) else _NO_LOWEST
+        return [(priority, *self._lanes[priority]) for priority in sent], self._lowest
 
     def advance(self, claim: Claim, began: int, newest: int | None) -> bool:
         """Take in the answer to `lanes`. Returns whether jobs may be waiting that it missed."""
@@ -59,20 +61,21 @@ class Cursor:
         return missed or rewound
 
     def _lower(self, priority: int, position: tuple[int, int]) -> None:
+        if priority not in self._lanes:
+            insort(self._priorities, priority)
         self._lanes[priority] = min(self._lanes.get(priority, position), position)
 
     def _move_lanes(self, claim: Claim) -> None:
-        lanes, searched = self._lanes, self._sent
-        if claim.arrivals:
-            for priority, run_at, seq in claim.arrivals:
-                self._lower(priority, (run_at, seq))
-            searched = [priority for priority in lanes if priority >= self._lowest]
-        emptied = [p for p in searched if claim.last is None or p > claim.last[0]]
-        for priority in emptied:
-            del lanes[priority]
-        if claim.last is not None:
-            lanes[claim.last[0]] = claim.last[1], claim.last[2]
-        self._reach = max(2 * len(emptied), _MIN_REACH)
+        for priority, run_at, seq in claim.arrivals or ():
+            self._lower(priority, (run_at, seq))
+        if claim.last is None:
+            kept = bisect_left(self._priorities, self._lowest)
+        else:
+            kept = bisect_right(self._priorities, claim.last[0])
+            self._lanes[claim.last[0]] = claim.last[1], claim.last[2]
+        self._reach = max(2 * (len(self._priorities) - kept), _MIN_REACH)
+        while len(self._priorities) > kept:
+            del self._lanes[self._priorities.pop()]
 
     def _move_since(self, snapshot: str, began: int, newest: int | None) -> bool:
         own, _, xmax, listed = snapshot.split(":")

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 
@@ -31,6 +32,9 @@ from iii_pgqueue.worker.watchdog import Watchdog
 _REPORT_BYTES = 16 * 2**20
 _REFRESH_SECONDS = 5.0
 _BURST_POLL = 0.1
+# Of the job's own run time, so that lingering costs no queue more than this.
+_LINGER_SHARE = 0.03
+_LINGER_SECONDS = 0.003
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -121,12 +125,23 @@ class Loop:
                 self._receive(self._inbox.get(timeout=wait))
             except Empty:
                 return
+            if self._ended:
+                self._linger(self._ended[0])
         for _ in range(self._inbox.qsize()):
             item = self._inbox.get_nowait()
             if type(item) is Attempt:
                 self._ended.append(item)
             else:
                 self._receive(item)
+
+    def _linger(self, first: Attempt) -> None:
+        """Give other attempts a moment to end too, since exchanges on a queue take turns."""
+        now = time.monotonic()
+        until = now + min((now - first.claim.received) * _LINGER_SHARE, _LINGER_SECONDS)
+        with suppress(Empty):
+            while len(self._ended) + self._inbox.qsize() < len(self._held) and now < until:
+                self._receive(self._inbox.get(timeout=until - now))
+                now = time.monotonic()
 
     def _receive(self, item: Attempt | str) -> None:
         if isinstance(item, Attempt):
@@ -229,6 +244,7 @@ class Loop:
 
     def _start(self, claim: Claim, lines: list[str], now: float) -> None:
         desk, handlers = self._desk, self.member.handlers
+        claim.received = now
         usual = now + claim.timeout_ms / 1000 if claim.timeout_ms else math.inf
         earliest = usual
         plain: list[Attempt] = []
