@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import accumulate
 from typing import Any
 from uuid import UUID
 
@@ -20,11 +19,11 @@ MAX_DEPTH = 100
 MAX_NAME_BYTES = 512
 _MAX_SECONDS = 36_525 * 86_400
 
-_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _NUL = re.compile(r"(?<!\\)(?:\\\\)*+\\u0000")
-_BIG_FLOAT = re.compile(rf"{_STRING}|(\d(?:\.\d+)?e\+\d+)")
-_ALL_BUT_BRACKETS = re.compile(rf'(?:{_STRING}|[^"\[\]{{}}]++)++')
-_NESTING = {"[": 1, "{": 1, "]": -1, "}": -1}
+_EXPONENT = re.compile(r"\+\d+(?:[,\]}]|$)")
+_STRING_OR_BIG_FLOAT = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|(\d(?:\.\d+)?e\+\d+)')
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def _simplify(value: object) -> object:
@@ -56,8 +55,8 @@ def encode(value: object, what: str) -> str:
     """A user's value as JSON text that `jsonb` accepts. `what` names it in an error."""
     try:
         text = dumps(value)
-        if "e+" in text:
-            text = _BIG_FLOAT.sub(_keep_float, text)
+        if "+" in text and _EXPONENT.search(text):
+            text = _STRING_OR_BIG_FLOAT.sub(_keep_float, text)
         size = len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError:
         raise InvalidInput(f"{what} holds a lone surrogate, which is not text") from None
@@ -68,7 +67,7 @@ def encode(value: object, what: str) -> str:
         raise InvalidInput(f"{what} is not JSON: {cause}") from None
     if size > MAX_BYTES:
         raise InvalidInput(f"{what} has {size:,} bytes as JSON; the limit is 1 MiB")
-    if "\\u0000" in text and _NUL.search(text):
+    if "\\" in text and "\\u0000" in text and _NUL.search(text):
         raise InvalidInput(f"{what} holds a NUL character, which PostgreSQL can't store")
     if size > 2 * MAX_DEPTH and _too_deep(text):
         raise InvalidInput(f"{what} is over {MAX_DEPTH} levels deep")
@@ -86,10 +85,16 @@ def _keep_float(match: re.Match[str]) -> str:
 
 
 def _too_deep(text: str) -> bool:
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
-        return False
-    steps = map(_NESTING.__getitem__, _ALL_BUT_BRACKETS.sub("", text))
-    return max(accumulate(steps), default=0) > MAX_DEPTH
+    """Works on the text, since walking the value would cost more than encoding it."""
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
+    marks = text.encode().translate(_SQUARE, _NO_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])  # those outside strings
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+        if not brackets:
+            return False
+    return True
 
 
 def name(value: object, what: str) -> str:

@@ -92,6 +92,22 @@ def test_random_values_survive_as_payload_state_and_result(iii):
     assert exactly([iii.wait(receipt) for receipt in made[:200]]) == exactly(values[:200])
 
 
+def test_depth_is_counted_whatever_the_strings_hold():
+    def depth(value):
+        if not isinstance(value, list | dict):
+            return 0
+        return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+    rng = random.Random(2)
+    for _ in range(300):
+        value = random_value(rng)
+        for _ in range(100 - depth(value)):
+            value = rng.choice([[random_text(rng), value], {random_text(rng): value}])
+        codec.encode(value, "it")
+        with pytest.raises(InvalidInput, match="100 levels"):
+            codec.encode([random_value(rng), value], "it")
+
+
 def test_other_types_become_json():
     moment, id = datetime(2030, 1, 2, 3, 4, tzinfo=UTC), uuid.UUID(int=5)
     value = [moment, date(2030, 1, 2), id, Line(Decimal("1.10"), Colour.RED), (1, 2)]
