@@ -89,8 +89,22 @@ def file(case, url):
     return f"{case.jobs:,} lines in {seconds:.1f} s, peak {max(samples):.0f} MB"
 
 
+def lateness(case, url):
+    iii = register_worker(url)
+    with product.workers([*product.III_PG, "worker", "punctual", "--log-level", "error"]):
+        for n in range(case.jobs):
+            iii.enqueue("retry", None, queue="bench")
+            iii.wait(iii.enqueue("delayed", None, queue="bench", delay=0.3 + n / 37), timeout=30)
+    late = """
+        select 1000 * extract(epoch from max(
+            started_at - coalesce((metadata ->> 'tick')::timestamptz, run_at)))
+        from iii.job_status where function_id = %s and status = 'completed'"""
+    kinds = ("delayed", "retry", "tick")
+    return ", ".join(f"{kind} {product.query(url, late, [kind])[0]:.0f} ms" for kind in kinds)
+
+
 def measure(case, url):
     product.configure({"bench": {"concurrency": case.concurrency}})
     product.run(*product.III_PG, "migrate")
-    checks = {"idle": idle, "memory": memory, "startup": startup, "file": file}
+    checks = {"idle": idle, "memory": memory, "startup": startup, "file": file, "late": lateness}
     return checks[case.work](case, url)

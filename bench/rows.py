@@ -115,6 +115,13 @@ ROWS = [
         2,
     ),
     Row(
+        "floor",
+        "single enqueue, beside a bare INSERT",
+        [Side("sync", Case("ours", "enqueue", 8000))],
+        [peer("bare INSERT", "enqueue", 8000)],
+        group="reference",
+    ),
+    Row(
         "producers",
         "32 producers at once",
         both("enqueue", 16_000, CALLS, producers=32),

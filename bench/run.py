@@ -105,7 +105,9 @@ def parse_arguments():
     names = [row.name for row in ROWS]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--only", metavar="ROW,...", help="these rows, from any group")
-    parser.add_argument("--group", choices=["default", "scale", "all"], default="default")
+    parser.add_argument(
+        "--group", choices=["default", "scale", "reference", "all"], default="default"
+    )
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of")
     parser.add_argument("--scale", type=float, default=1, help="multiply job counts; saves nothing")
     parser.add_argument("--ours-only", action="store_true", help="skip the peers; saves nothing")

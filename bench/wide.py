@@ -27,6 +27,7 @@ FOOTPRINTS = {
     "memory": ("a busy worker", Case("footprint", "memory", 10**6, concurrency=400)),
     "startup": ("`iii-pg enqueue` of one job", Case("footprint", "startup", 1)),
     "file": ("`iii-pg enqueue --file`", Case("footprint", "file", 10**6)),
+    "late": ("the latest start, after its time", Case("footprint", "late", 20)),
 }
 
 
