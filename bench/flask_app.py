@@ -4,9 +4,9 @@ import os
 
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
-from iii_pgqueue.contrib.flask import init_app
 
 from iii_pgqueue import register_worker
+from iii_pgqueue.contrib.flask import init_app
 
 app = Flask(__name__)
 app.config["SQLALCHEMY_DATABASE_URI"] = os.environ["III_DATABASE_URL"].replace(

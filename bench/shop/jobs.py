@@ -1,5 +1,4 @@
 from iii_pgqueue.contrib.django import iii
-
 from shop.models import Order
 
 
