@@ -12,7 +12,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from iii_pgqueue import codec, receipts
-from iii_pgqueue.attempt import Job
+from iii_pgqueue.attempt import Attempt, Job
 from iii_pgqueue.config import ConfigSource, resolve_database_url
 from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed, WaitTimeout
 from iii_pgqueue.function import Function, Payload, Result
@@ -49,6 +49,8 @@ def register_worker(address: str | None = None, options: InitOptions | None = No
 
 class Client:
     def __init__(self, address: str | None = None, options: InitOptions | None = None) -> None:
+        if not isinstance(options, InitOptions | None):
+            raise InvalidInput("options must be InitOptions(worker_name=..., config=...)")
         self.options = options or InitOptions()
         self._registry = Registry()
         url = None if address is None else resolve_database_url(address)
@@ -68,6 +70,8 @@ class Client:
         atomic: bool = True,
     ) -> Callable[[Callable[[Payload], Result]], Function[Payload, Result]]:
         """Register a handler. `timeout` overrides the queue's, and None means no limit."""
+        if callable(id):
+            raise InvalidInput('a function needs an id, as in @iii.function("emails::send")')
         id, queue = codec.name(id, "the function's id"), codec.name(queue, "queue")
         limit = timeout if timeout is ... or timeout is None else codec.seconds(timeout, "timeout")
         if limit == 0:
@@ -169,8 +173,8 @@ class Client:
             found = yield from jobs.outcome(self._router.pool, receipt)
         if found is None:
             raise InvalidInput(
-                f"there is no committed job {receipt}. A job can't be awaited by the handler, or "
-                "in the transaction, that enqueued it: it starts only after that commits"
+                f"there is no job {receipt}: it has expired, never existed or is not committed. A "
+                "job can't be awaited by the handler, or in the transaction, that enqueued it"
             )
         if found[0] != "completed":
             raise JobFailed(receipt, found[0], found[2])
@@ -182,7 +186,10 @@ class Client:
         self, receipt: str, running: bool = False, *, connection: object = None
     ) -> Op[bool]:
         """Cancel a waiting job or, with `running`, a running one. Returns whether it was."""
-        return jobs.cancel(self._router.target(connection), receipts.parse(receipt), running)
+        receipt, target = receipts.parse(receipt), self._router.target(connection)
+        if type(target) is Attempt and target.id == receipt:
+            target = target.desk  # its own transaction would be rolled back by the cancel
+        return jobs.cancel(target, receipt, running)
 
     cancel, cancel_async = twins(_cancel)
 
@@ -212,13 +219,15 @@ class Client:
         """iii's cron trigger. Its expression has seconds first, and may end in a year."""
         from iii_pgqueue.cron import Cron
 
+        if not isinstance(request, Mapping) or not isinstance(request.get("config", {}), Mapping):
+            raise InvalidInput('register_trigger takes {"type", "function_id", "config": {...}}')
         if request.get("type") != "cron":
             raise InvalidInput(
                 f"there are no {request.get('type')!r} triggers here, only `cron`: call "
                 "iii.enqueue from your own view, signal or handler, or iii.enqueue in SQL"
             )
         function_id = codec.name(request.get("function_id"), "function_id")
-        expression = codec.name((request.get("config") or {}).get("expression"), "the expression")
+        expression = codec.name(request.get("config", {}).get("expression"), "the expression")
         name = f"{function_id} {expression}"
 
         def payload(tick: datetime) -> Any:

@@ -57,8 +57,11 @@ class Host:
         """The application's own database, which then outranks the environment's."""
         return None
 
-    def connection(self) -> object | None:
-        """The connection that a call joins if it is given none. It outranks a running job."""
+    def connection(self, locking: bool = False) -> object | None:
+        """The connection that a call joins if it is given none. It outranks a running job.
+
+        A call that is `locking` needs one whose transaction outlasts the call.
+        """
         return None
 
     def session(self, attempt: Attempt) -> Any:

@@ -49,9 +49,9 @@ class Router:
         except ConfigError:  # this client names no database, so it can only mean the job's
             return attempt
 
-    def target(self, connection: object = None) -> Executor:
+    def target(self, connection: object = None, locking: bool = False) -> Executor:
         if connection is None:
-            connection = self.registry.host.connection()
+            connection = self.registry.host.connection(locking)
         return (self.attempt() or self.pool) if connection is None else Borrowed(connection)
 
     def reader(self, connection: object = None) -> Executor:

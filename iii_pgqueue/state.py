@@ -9,10 +9,12 @@ from uuid import UUID
 
 from iii_pgqueue import codec, state_ops
 from iii_pgqueue.attempt import Attempt
+from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.router import Router
 from iii_pgqueue.steps import Op, twins
 from iii_pgqueue.store import state as store
 from iii_pgqueue.store.call import Call
+from iii_pgqueue.store.pool import Pool
 from iii_pgqueue.store.state import Place
 
 Key: TypeAlias = str | int | UUID
@@ -31,7 +33,9 @@ class State:
         self, scope: Key, key: Key, lock: bool = False, *, connection: object = None
     ) -> Op[Any]:
         """The value, or None. `lock` holds the key, present or not, until the attempt ends."""
-        place, target = place_of(scope, key), self._router.target(connection)
+        place, target = place_of(scope, key), self._router.target(connection, lock)
+        if lock and isinstance(target, Pool):
+            raise InvalidInput("lock=True would hold nothing outside a handler or a transaction")
         if lock:
             text = yield from store.lock(target, place)
         elif type(target) is Attempt:

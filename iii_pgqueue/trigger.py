@@ -13,7 +13,7 @@ from iii_pgqueue.registry import Handler
 from iii_pgqueue.state import place_of
 from iii_pgqueue.steps import Invoke, Op, run
 from iii_pgqueue.store import jobs
-from iii_pgqueue.store.call import Call, Executor
+from iii_pgqueue.store.call import Call
 
 if TYPE_CHECKING:
     from iii_pgqueue.client import Client
@@ -112,14 +112,14 @@ def _list_groups(client: Client, connection: object) -> Op[Any]:
 
 def _redrive(client: Client, connection: object, queue: Any) -> Op[Any]:
     name = codec.name(queue, "queue")
-    count = yield from jobs.resolve_dead(_operator(client, connection), "redrive", queue=name)
+    count = yield from jobs.resolve_dead(client._router.target(connection), "redrive", queue=name)
     return {"queue": queue, "redriven": count}
 
 
 def _resolve_one(
     action: Literal["redrive", "discard"], client: Client, connection: object, queue: Any, id: Any
 ) -> Op[Any]:
-    target, name = _operator(client, connection), codec.name(queue, "queue")
+    target, name = client._router.target(connection), codec.name(queue, "queue")
     count = yield from jobs.resolve_dead(target, action, queue=name, ids=[receipts.parse(id)])
     return {"queue": queue, "message_id": id, "redriven": count}
 
@@ -127,12 +127,6 @@ def _resolve_one(
 def _status(client: Client, connection: object, queue: Any) -> Op[Any]:
     call = Call("_queue_status", codec.name(queue, "queue"))
     return codec.decode((yield from client._router.reader(connection).call(call)))
-
-
-def _operator(client: Client, connection: object) -> Executor:
-    """A redrive holds the queue's lock until it commits, so it joins no job's transaction."""
-    attempt = client._router.attempt()
-    return attempt.desk if attempt and connection is None else client._router.target(connection)
 
 
 _Builtin: TypeAlias = Callable[..., Op[Any]]

@@ -89,3 +89,40 @@ def test_dedupe_for_holds_the_key_whatever_becomes_of_the_job(iii, add, db):
     assert add("noop", dedupe_for=3600) == add("noop") == first
     db.rows("update iii._dedupe set expires_at = now()")
     assert add("noop", dedupe_for=3600) != first
+
+
+def test_dedupe_for_extends_the_key_of_a_waiting_job(iii, add, db):
+    db.rows("update iii.queues set paused = true")
+    first = add("noop")
+    assert add("noop", dedupe_for=3600) == first
+    db.rows("update iii.queues set paused = false")
+    iii.wait(first, 30)
+    assert add("noop") == first
+
+
+def test_overlapping_duplicates_cannot_keep_a_job_from_starting(iii, add, db):
+    db.rows("update iii.queues set paused = true")
+    first = add("noop")
+    with db.connect() as early, db.connect() as late:
+        assert add("noop", connection=early) == first
+        db.rows("update iii.queues set paused = false")
+        eventually(lambda: not db.count("iii._dedupe"))
+        second = add("noop", connection=late)
+        early.commit()
+        iii.wait(first, 30)
+    iii.wait(second, 30)
+    assert second != first
+    assert db.count("iii._unstarted") == 0
+
+
+def test_a_job_that_is_put_off_leaves_its_slot_to_others(iii, db):
+    db.declare(default={"concurrency": 1, "poll_interval_ms": 600_000})
+    noop = iii.register_function("noop", str)
+    noop.enqueue(0, dedupe_key="k", priority=1)
+    others = noop.enqueue_many(range(20))
+    with db.connect() as connection:
+        noop.enqueue(0, dedupe_key="k", connection=connection)
+        iii.start()
+        iii.wait(others[-1], 30)
+    db.until_drained()
+    assert db.count("iii.attempts") == 21

@@ -86,3 +86,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_documented_grants_let_another_role_work(db, project):
+    db.rows("create role app login")
+    db.rows(*doc_blocks("deployment.md", "sql"))
+    project.env["III_DATABASE_URL"] = db.url.replace("postgres@", "app@")
+    project.write('iii.register_function("f", lambda _: iii.state.set("s", "k", 1))')
+    project.run("enqueue", "default", "f", "--dedupe-key", "k", check=True)
+    assert "WARNING" not in project.burst().stderr
+    assert db.count("iii.state") == 1

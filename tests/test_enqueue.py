@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -226,3 +227,16 @@ def test_sql_takes_the_same_options(iii, db):
 def test_sql_refuses_what_python_does(db, arguments, cause):
     with pytest.raises(psycopg.errors.InvalidParameterValue, match=cause):
         db.rows(f"select iii.enqueue({arguments})")
+
+
+def test_the_iterables_of_many_streams_may_use_the_client(iii, db):
+    barrier = threading.Barrier(10, timeout=30)
+
+    def payloads():
+        yield from range(1200)
+        barrier.wait()
+        yield iii.state.get("s", "k")
+
+    with ThreadPoolExecutor(10) as threads:
+        list(threads.map(lambda _: iii.enqueue_many("f", payloads(), queue="default"), range(10)))
+    assert db.count("iii.job_status") == 12_010

@@ -129,7 +129,7 @@ def test_ended_groups_leave_nothing_behind(iii, db, seen):
     iii.enqueue_many("f", ({"g": n, "n": n} for n in range(4500)))
     iii.run(burst=True)
     assert len(seen) == 4500
-    assert [db.count(f"iii.{table}") for table in ("_jobs", "_knocks", "_dedupe")] == [0, 0, 0]
+    assert [db.count(f"iii.{table}") for table in ("_jobs", "_knocks", "_unstarted")] == [0, 0, 0]
     assert db.count("iii._ledger") == 1
 
 
@@ -195,3 +195,27 @@ def test_with_no_group_field_the_queue_is_one_group(iii, db):
     iii.run(burst=True)
     assert done == list(range(300))
     assert db.count(OVERLAPS) == 0
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("commit", [3]), ("rollback", [2, 3])])
+def test_an_uncommitted_cancel_stalls_only_its_own_group(iii, db, seen, ending, expected):
+    head, second, _ = add(iii, 1), add(iii, 2), add(iii, 3)
+    with db.connect() as connection:
+        assert iii.cancel(second, connection=connection)
+        iii.start()
+        iii.wait(head, 30)
+        iii.wait(add(iii, "other", g="b"), 30)
+        getattr(connection, ending)()
+    db.until_drained()
+    assert seen == [1, "other", *expected]
+
+
+def test_an_uncommitted_redrive_stalls_no_other_group(iii, db, seen):
+    dead = add(iii, 1, fails=3)
+    iii.start()
+    db.until(dead, "dead")
+    with db.connect() as connection:
+        iii.trigger({"function_id": "iii::queue::redrive", "payload": {"queue": "q"}}, connection)
+        iii.wait(add(iii, "other", g="b"), 30)
+    iii.wait(dead, 30)
+    assert seen == ["other", 1]

@@ -96,3 +96,26 @@ def test_steps_and_progress_are_fenced(iii, db):
     assert done.wait(30)
     assert refused == [True] * 3
     assert (db.count("iii._steps"), iii.job(receipt).progress) == (0, None)
+
+
+def test_progress_waits_out_a_cancel_that_rolls_back(iii, db):
+    started, locked = threading.Event(), threading.Event()
+
+    @iii.function("f")
+    def handler(_):
+        started.set()
+        locked.wait(30)
+        current_job().progress(1)
+
+    receipt = handler.enqueue(None)
+    iii.start()
+    assert started.wait(30)
+    with db.connect() as connection:
+        iii.cancel(receipt, running=True, connection=connection)
+        locked.set()
+        waits = "select max(waitstart) from pg_locks where not granted"
+        first = eventually(lambda: db.value(waits))
+        eventually(lambda: (db.value(waits) or first) > first)
+        connection.rollback()
+    iii.wait(receipt, 30)
+    assert db.outcomes(receipt) == ["completed"]

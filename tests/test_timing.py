@@ -185,3 +185,14 @@ def test_a_job_that_returns_just_after_its_cancel_commits_nothing(iii, db):
     iii.run(burst=True)
     assert (db.status(receipt), db.count("iii.state")) == ("cancelled", 0)
     assert [db.outcomes(each) for each in neighbours] == [["completed"]] * 9
+
+
+def test_a_burst_does_not_wait_for_a_snoozed_queue(iii, db):
+    db.declare(default={"concurrency": 1})
+
+    def handler(_):
+        raise Snooze(3600, whole_queue=True)
+
+    made = iii.register_function("f", handler).enqueue_many([1, 2])
+    iii.run(burst=True)
+    assert list(map(db.status, made)) == ["scheduled", "queued"]

@@ -9,9 +9,9 @@ import psycopg
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt.record import Attempt, current
-from iii_pgqueue.errors import IIIError
+from iii_pgqueue.errors import DatabaseError, IIIError
 from iii_pgqueue.steps import Invoke, Op, run, run_async, twins
-from iii_pgqueue.store.call import Call
+from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call
 
 
 class Job:
@@ -76,7 +76,13 @@ class Job:
     def _commit(self, routine: str, *arguments: str) -> Op[str | None]:
         attempt = self._attempt
         call = Call(routine, attempt.claim.worker, self.id, *arguments)
-        return attempt.patiently(lambda: attempt.desk.call(call))
+        while True:
+            try:
+                return (yield from attempt.patiently(lambda: attempt.desk.call(call)))
+            except DatabaseError as error:
+                # Someone is cancelling the job or taking it back. The next try will tell.
+                if error.sqlstate not in (LOCK_TIMEOUT, DEADLOCK):
+                    raise
 
 
 def current_job() -> Job:

@@ -17,6 +17,7 @@ from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, sqlstate_of
 _SUMMARY_LENGTH = 2_000
 _DETAIL_LENGTH = 20_000
 _REVOKED = {"timed_out": "timed out", "cancelled": "cancelled while running"}
+_STALLED = "a plain call in an `async def` can't wait for a lock, as its `_async` twin would"
 
 
 def perform(attempt: Attempt) -> Op[None]:
@@ -88,6 +89,8 @@ def _within(hooks: Sequence[Callable[[Job], Iterator[None]]], attempt: Attempt) 
 
 
 def failure_of(attempt: Attempt, error: BaseException) -> Failure:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]  # as from a TaskGroup
     if attempt.revoked in _REVOKED:
         return Failure(attempt.revoked, _REVOKED[attempt.revoked], _detail(error))
     if attempt.revoked is not None:
@@ -101,13 +104,25 @@ def failure_of(attempt: Attempt, error: BaseException) -> Failure:
     if isinstance(error, Reject):
         return Failure("rejected", _summary(error, kind=False), _detail(error))
 
-    sqlstate = sqlstate_of(error)
     transaction = attempt.transaction
-    if transaction and (sqlstate == DEADLOCK or (sqlstate == LOCK_TIMEOUT and attempt.stalls_loop)):
+    sqlstates = set(map(sqlstate_of, _causes(error))) if transaction else ()
+    if DEADLOCK in sqlstates:
         return Failure("released", seconds=random.uniform(0.01, 0.1))
+    if LOCK_TIMEOUT in sqlstates and attempt.stalls_loop:
+        return Failure("released", _STALLED, seconds=random.uniform(0.05, 0.5))
     if isinstance(error, DatabaseUnavailable) or (transaction and transaction.broken):
         return Failure("interrupted", _summary(error), _detail(error), 0.1)
     return Failure("failed", _summary(error), _detail(error))
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, and every other that it wraps."""
+    found = [error]
+    for each in found:
+        inner = [each.__cause__, each.__context__]
+        inner += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        found += [other for other in inner if other is not None and other not in found]
+    return found
 
 
 def _summary(error: BaseException, kind: bool = True) -> str:

@@ -18,6 +18,7 @@ from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from iii_pgqueue import codec
+from iii_pgqueue.attempt.transaction import OVERLAP, Transaction
 from iii_pgqueue.errors import DatabaseUnavailable, Revoked, TransactionError
 from iii_pgqueue.registry import Handler, Registry
 from iii_pgqueue.steps import Await, Op, Sleep, StallsLoop
@@ -29,7 +30,6 @@ from iii_pgqueue.store.state import Place
 
 if TYPE_CHECKING:
     from iii_pgqueue.attempt.job import Job
-    from iii_pgqueue.attempt.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -248,7 +248,7 @@ class Attempt:
         elif opened.done():
             opened.result()
         elif stalls:
-            raise TransactionError("a plain call can't overlap an `_async` one; use its twin")
+            raise TransactionError(OVERLAP)
         else:
             yield Await(opened)
         assert self.transaction is not None

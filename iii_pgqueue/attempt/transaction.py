@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -26,6 +28,9 @@ NO_GUARD = "34000"
 SWALLOWED = "the handler went on after an SQL error, which had aborted the job's transaction"
 ENDED = "the handler ended the job's transaction, which commits only with the job"
 
+OVERLAP = "a plain call can't overlap an `_async` one; use its twin"
+
+_OWN_ROLE = "reset role"  # a handler may have taken one that can't see our schema
 _OVER = "the job's transaction has ended"
 _OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 _TIMEOUT = 30.0
@@ -43,9 +48,14 @@ class Transaction(ABC):
     """The framework's object for its connection, if it is not one of ours."""
     tenants: ExitStack | None = None
     """What an ORM has built on it. They leave just before it commits or rolls back."""
-    after_call: Callable[[], object] | None = None
+    around_call: Callable[[], AbstractContextManager[object]] = nullcontext
     _plain: _Connection | None = None
     _async: _AsyncConnection | None = None
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        """Held for each query, since its sync and async connections share one socket."""
+        self.awaiting = False
 
     @property
     @abstractmethod
@@ -70,13 +80,10 @@ class Transaction(ABC):
         return self.pgconn.transaction_status
 
     def call(self, call: Call) -> Op[str | None]:
-        answer = yield from self._call(call)
-        if self.after_call is not None:
-            self.after_call()
-        return answer
+        with self.around_call():
+            return (yield from self._call(call))
 
     def _call(self, call: Call) -> Op[str | None]:
-        # Through psycopg's objects, whose locks make a handler's tasks or threads take turns.
         plain = not in_event_loop() or (yield StallsLoop())
         connection = self.connection() if plain else self.async_connection()
         return (yield from Borrowed(connection).call(call))
@@ -119,6 +126,7 @@ class Transaction(ABC):
 
 class PooledTransaction(Transaction):
     def __init__(self, pool: Pool) -> None:
+        super().__init__()
         self._pool = pool
         self._link: Link | None = None
 
@@ -139,7 +147,8 @@ class PooledTransaction(Transaction):
         yield from self.link.batch([BEGIN, first, GUARD])
 
     def _commit(self, last: Call) -> Op[object]:
-        return self.link.batch([UNGUARD, last, "commit"], _COMMIT_TIMEOUT)
+        # The next job on this connection must not inherit a setting, such as a tenant's.
+        return self.link.batch([UNGUARD, _OWN_ROLE, last, "commit", "reset all"], _COMMIT_TIMEOUT)
 
     def _close(self) -> Op[None]:
         link, self._link = self._link, None
@@ -158,6 +167,7 @@ class DriverTransaction(Transaction):
     """On a psycopg or psycopg2 connection that is lent to us with no transaction open."""
 
     def __init__(self, driver: Any = None, owner: object = None) -> None:
+        super().__init__()
         self._driver = driver
         self.owner = owner
 
@@ -263,8 +273,11 @@ class _Lent:
 
 class _Connection(psycopg.Connection[Any], _Lent):
     def wait(self, *args: Any, **kwargs: Any) -> Any:
-        _ = self._job.pgconn
-        return super().wait(*args, **kwargs)
+        if self._job.awaiting and in_event_loop():
+            raise TransactionError(OVERLAP)
+        with self._job.turn:
+            _ = self._job.pgconn
+            return super().wait(*args, **kwargs)
 
     def commit(self) -> None:
         self._refuse("commit")
@@ -285,8 +298,15 @@ class _Connection(psycopg.Connection[Any], _Lent):
 
 class _AsyncConnection(psycopg.AsyncConnection[Any], _Lent):
     async def wait(self, *args: Any, **kwargs: Any) -> Any:
-        _ = self._job.pgconn
-        return await super().wait(*args, **kwargs)
+        while not self._job.turn.acquire(blocking=False):
+            await asyncio.sleep(0.001)
+        self._job.awaiting = True
+        try:
+            _ = self._job.pgconn
+            return await super().wait(*args, **kwargs)
+        finally:
+            self._job.awaiting = False
+            self._job.turn.release()
 
     async def commit(self) -> None:
         self._refuse("commit")

@@ -6,7 +6,7 @@ import ast
 import sys
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from iii_pgqueue.client import Client
 from iii_pgqueue.errors import ConfigError
@@ -25,6 +25,10 @@ def find_client(spec: str) -> Client:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the application's own import, whose traceback tells where
         raise ConfigError(f"there is no module {name!r} in {Path.cwd()}, or installed") from None
+    except Exception as error:
+        if type(error).__module__ != "django.core.exceptions":
+            raise
+        raise ConfigError(f"{name} needs Django; run `python manage.py iii worker`") from None
 
     attribute = attribute or _flask_factory(module)
     candidates = {attribute: _evaluate(module, attribute)} if attribute else vars(module)
@@ -32,6 +36,8 @@ def find_client(spec: str) -> Client:
     if not clients:
         if any(map(_is_flask, candidates.values())):
             raise ConfigError(f"the Flask app in {spec} has no Client; call init_app(iii, app)")
+        if isinstance(candidates.get(attribute), FunctionType):
+            raise ConfigError(f'{spec} is a function; to call it, write "{spec}()"')
         raise ConfigError(f"{spec} has no Client; make one with `iii = register_worker()`")
     if len(clients) > 1:
         choices = " or ".join(f"{name}:{key}" for key in clients.values())

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import click
 from flask import Flask, current_app, has_app_context
 from sqlalchemy import Connection, Engine, event, exc
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from iii_pgqueue.attempt import Attempt, Job, Transaction, current
 from iii_pgqueue.client import Client
@@ -73,7 +73,7 @@ class _Database:
                 "the jobs in another database, leave `db` out of init_app"
             )
         self.engine: Engine = engine
-        self.sessions = db.session
+        self.sessions: scoped_session[Any] = db.session
         options = db._engine_options | app.config["SQLALCHEMY_ENGINE_OPTIONS"]
         arguments = engine.dialect.create_connect_args(engine.url)[1]
         self.url = conninfo({**arguments, **options.get("connect_args", {})})
@@ -107,14 +107,20 @@ class _FlaskHost(Host):
         database = self.databases[self._app()]
         return None if database is None else database.url
 
-    def connection(self) -> object | None:
+    def connection(self, locking: bool = False) -> object | None:
         database = self.current_database()
+        if database is not None and locking and current.get() is None:
+            return database.sessions
         session = None if database is None else database.session()
-        if session is None or not session.is_active:
+        if session is None:
             return None
         if _in_atomic_job():
             # Not the job's buffer, which would outlive the session's rollback.
-            return session if has_pending(session) else None
+            undoable = has_pending(session) or session.in_nested_transaction()
+            return session if undoable and session.is_active else None
+        # Inside `with session.begin():` it joins. After a failed flush the session refuses it.
+        if session._trans_context_manager is not None or not session.is_active:
+            return session
         # A view that has only read never commits, so a job that joined it would be lost.
         writes: Writes | None = session.info.get(_WRITES)
         return session if has_pending(session) or (writes and writes.exist()) else None

@@ -167,7 +167,7 @@ class _Binding:
         self._writes = Writes(self.connection)
         self._tenants.callback(self._leave)
         event.listen(self.connection, "rollback", self._on_rollback)
-        transaction.after_call = self._keep_effects
+        transaction.around_call = self._placing_effects
 
     def admit(self, session: Session) -> None:
         if session not in self._admitted:
@@ -183,8 +183,14 @@ class _Binding:
     def _on_rollback(self, _: Connection) -> None:
         self._transaction.misuse = TransactionError(ENDED)
 
-    def _keep_effects(self) -> None:
-        """Closing a session that has only read must not undo an enqueue or a state write."""
+    @contextmanager
+    def _placing_effects(self) -> Iterator[None]:
+        """An enqueue or a state write shares the fate of the session's writes, if it has any."""
+        for session in self._admitted:
+            if session.in_nested_transaction() or has_pending(session):
+                session.connection()  # which sends the savepoints that it has put off
+        yield
+        # Closing a session that has only read must not undo them.
         level = self._writes.levels[-1]
         if level.session is not None and not level.wrote and not has_pending(level.session):
             with self._transaction.connection().cursor() as cursor:

@@ -23,7 +23,7 @@ Kind: TypeAlias = tuple[str, str, str | None]
 NewJob: TypeAlias = tuple[Kind, str, str, str, str]
 
 _MAX_PRIORITY = 2**31 - 1
-_CHUNK_JOBS = 1000
+_CHUNK_JOBS = 500
 _CHUNK_BYTES = 4 * 2**20
 _STATEMENT_BYTES = 256 * 2**20
 
@@ -71,15 +71,18 @@ def insert_one(target: Executor, job: NewJob) -> Op[str]:
 
 def insert_all(target: Executor, jobs: Iterable[NewJob]) -> Op[None]:
     """Add jobs of one kind, all or none."""
-    if isinstance(target, Pool):
-        yield from _stream(target, _chunks(jobs, _CHUNK_JOBS, _CHUNK_BYTES))
-        return
-    # One statement, since we may not open or undo a transaction on this connection.
-    chunks = _chunks(jobs, None, _STATEMENT_BYTES)
-    if chunk := next(chunks, None):
-        if next(chunks, None):
-            raise InvalidInput("enqueue_many takes 256 MiB at most within a transaction of yours")
-        _check((yield from target.call(Call("_insert", *_arguments(chunk)))), 0)
+    # On another's connection it is one statement, since we may not open or undo a transaction.
+    streams = isinstance(target, Pool)
+    rest = iter(jobs)
+    limits = (_CHUNK_JOBS, _CHUNK_BYTES) if streams else (None, _STATEMENT_BYTES)
+    first, following = _chunk(rest, *limits), next(rest, None)
+    if following is None:
+        if first:
+            _check((yield from target.call(Call("_insert", *_arguments(first)))), 0)
+    elif isinstance(target, Pool):
+        yield from _stream(target.for_streams, first, chain([following], rest))
+    else:
+        raise InvalidInput("enqueue_many takes 256 MiB at most within a transaction of yours")
 
 
 def deferred(jobs: list[NewJob]) -> str | None:
@@ -90,11 +93,9 @@ def deferred(jobs: list[NewJob]) -> str | None:
     return codec.dumps([_arguments(list(run)) for _, run in groupby(by_queue, itemgetter(0))])
 
 
-def _stream(pool: Pool, chunks: Iterator[list[NewJob]]) -> Op[None]:
+def _stream(pool: Pool, first: list[NewJob], rest: Iterator[NewJob]) -> Op[None]:
     """One transaction, in which the server stores a chunk while we encode the next."""
-    first = next(chunks, None)
-    if first is None:
-        return
+    chunks = iter(lambda: _chunk(rest, _CHUNK_JOBS, _CHUNK_BYTES), [])
     link = yield from pool.acquire()
     try:
         yield from link.send([BEGIN, Call("_insert", *_arguments(first))])
@@ -113,17 +114,15 @@ def _stream(pool: Pool, chunks: Iterator[list[NewJob]]) -> Op[None]:
         pool.release(link)
 
 
-def _chunks(jobs: Iterable[NewJob], count: int | None, size: int) -> Iterator[list[NewJob]]:
+def _chunk(jobs: Iterator[NewJob], count: int | None, size: int) -> list[NewJob]:
     chunk: list[NewJob] = []
     used = 0
     for job in jobs:
         chunk.append(job)
         used += len(job[2]) + len(job[4])
         if len(chunk) == count or used > size:
-            yield chunk
-            chunk, used = [], 0
-    if chunk:
-        yield chunk
+            break
+    return chunk
 
 
 def _arguments(jobs: Sequence[NewJob]) -> list[str | None]:

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 
 from iii_pgqueue.steps import Await, Blocking, Op, StallsLoop
 from iii_pgqueue.store.call import Call
@@ -33,6 +33,11 @@ class Pool:
         self._idle: deque[Link] = deque()
         self._waiters: deque[Future[Link | None]] = deque()
         self._lent = 0
+
+    @cached_property
+    def for_streams(self) -> Pool:
+        """Held while a user's iterable runs, which may itself need one of this pool's."""
+        return Pool(self.url, self.limit, self.timeout)
 
     def call(self, call: Call) -> Op[str | None]:
         """Run a call, which commits by itself."""
@@ -96,6 +101,8 @@ class Pool:
     def close(self) -> None:
         """Close what is idle. The pool stays usable."""
         self.trim(idle_seconds=0)
+        if "for_streams" in vars(self):
+            self.for_streams.close()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -56,6 +56,9 @@ class Membership:
                     *(queue["queue"], key, dumps(stored), dumps(wanted)),
                 )
         self.join([])
+        homes = {handler.queue for handler in self._desk.registry.handlers.values()}
+        for name in sorted(homes - self._desk.group_fields.keys()):
+            log.warning("a function is registered on queue %s, which is not declared", dumps(name))
         schedules = self._desk.registry.schedules.values()
         for name in [*(self._settings.queues or ()), *(each.queue() for each in schedules)]:
             if name not in self._desk.group_fields:

@@ -162,6 +162,10 @@ create table iii._dedupe (
 );
 create index _dedupe_expiry on iii._dedupe (expires_at) where expires_at is not null;
 
+-- Jobs with such a key that have yet to start. A duplicate locks the row until it commits. It is
+-- apart from the key so that a worker can free the key, and so admit no more duplicates, meanwhile.
+create table iii._unstarted (job_id uuid primary key);
+
 -- What `job.once` stored.
 create table iii._steps (
     job_id uuid not null,

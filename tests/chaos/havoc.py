@@ -5,6 +5,8 @@ import signal
 import threading
 from contextlib import suppress
 
+import psycopg
+
 LIVENESS = 2
 FAULTS = {
     "kill_child": 4,
@@ -55,6 +57,14 @@ class Havoc:
     def crash_server(self):
         self.server.stop("immediate")
         self.server.start()
+
+    def take_claims(self):
+        """What a freeze ends in, but sure to catch attempts that are about to commit."""
+        take = "select iii._take_back(me, '{}', null, false) from iii._workers me where id = %s"
+        for worker in self.db.column("select id from iii.workers") * 4:
+            with suppress(psycopg.OperationalError), self.db.connect() as connection:
+                connection.execute("set lock_timeout = 50")
+                connection.execute(take, [worker])
 
     def deploy(self):
         worker = self._a_worker()

@@ -21,7 +21,6 @@ from chaos.workload import Workload
 from iii_pgqueue.admin.cluster import Cluster
 from support import ROOT, Database, Project
 
-_STALL_SECONDS = 45
 _BACKLOG = "iii.job_status where finished_at is null and function_id <> 'tick'"
 _UNFINISHED = f"""select (select count(*) from {_BACKLOG})
     + (select count(*) from iii.dead_letters where queue = 'held')"""
@@ -35,7 +34,7 @@ def deal(count, seed):
     return faults
 
 
-def run(folder, jobs, faults, seed, sabotage=lambda db: None):
+def run(folder, jobs, faults, seed, sabotage=lambda db: None, patience=45):
     """Returns the problems that were found. The workers' logs are left in `folder`."""
     # A small WAL keeps the recovery from each crash short.
     settings = {"fsync": "on", "max_connections": 400, "max_wal_size": "64MB"}
@@ -57,7 +56,7 @@ def run(folder, jobs, faults, seed, sabotage=lambda db: None):
             _wait(havoc, 2, lambda: db.count(_BACKLOG) < share)
 
         havoc.thaw()
-        _drain(db, workload, havoc)
+        _drain(db, workload, havoc, patience)
         havoc.stop()
         outcomes = db.rows("select outcome, count(*) from iii.attempts group by 1 order by 2 desc")
         print(f"{db.count('iii.job_status')} jobs; attempts: {dict(outcomes)}")
@@ -75,11 +74,11 @@ def _project(folder, url):
             project.close()
 
 
-def _drain(db, workload, havoc):
+def _drain(db, workload, havoc, patience):
     """Until all is done or nothing moves. The checker then names what is left."""
     while left := db.value(_UNFINISHED):
         workload.settle()
-        if not _wait(havoc, _STALL_SECONDS, lambda left=left: db.value(_UNFINISHED) != left):
+        if not _wait(havoc, patience, lambda left=left: db.value(_UNFINISHED) != left):
             return
 
 

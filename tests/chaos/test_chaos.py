@@ -21,8 +21,7 @@ def remove_fencing(db):
 
 
 def test_the_checker_fails_without_fencing(tmp_path):
-    # A freeze shows it only if it catches an attempt between its claim and its commit.
-    for seed in range(5):
-        if problems := run(tmp_path, 3000, ["freeze_worker"] * 3, seed, remove_fencing):
-            break
+    faults = ["take_claims"] * 3
+    assert run(tmp_path, 3000, faults, 1) == []
+    problems = run(tmp_path, 3000, faults, 1, remove_fencing, patience=2)
     assert any("a state write is missing or doubled" in problem for problem in problems)

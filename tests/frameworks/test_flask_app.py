@@ -82,11 +82,6 @@ def test_an_enqueue_joins_the_session_only_once_that_has_writes(site, db):
         with s.begin_nested():
             s.add(Item(name="a"))
 
-    def failed_flush():
-        s.add(Item(name="committed"))
-        with pytest.raises(exc.IntegrityError):
-            s.flush()
-
     joining = {
         "pending": lambda: s.add(Item(name="a")),
         "flushed": lambda: (s.add(Item(name="a")), s.flush()),
@@ -96,6 +91,7 @@ def test_an_enqueue_joins_the_session_only_once_that_has_writes(site, db):
         "text": lambda: s.execute(text("with x as (delete from item) select 1")),
         "function": lambda: s.execute(select(func.add())),
         "kept block": kept_block,
+        "begun": lambda: s.begin().__enter__(),
     }
     alone = {
         "committed": lambda: (s.add(Item(name="committed")), s.commit()),
@@ -104,7 +100,6 @@ def test_an_enqueue_joins_the_session_only_once_that_has_writes(site, db):
         "read by text": lambda: s.execute(text("select 1")),
         "counted": lambda: Item.query.count(),
         "undone block": undone_block,
-        "failed flush": failed_flush,
     }
     for name, prepare in (alone | joining).items():
         with site.app.test_request_context():
@@ -382,3 +377,23 @@ def test_commands_find_a_factory_and_share_no_connection_with_it(project, db):
         run(project, *command, "--burst")
         assert db.value("select result from iii.job_status where id = %s", receipt) == expected
     assert "literal" in run(project, *III_PG, "worker", "app:create_app(os.name)", status=1)
+
+
+def test_an_enqueue_after_a_failed_flush_is_refused(site, db):
+    db.rows("insert into item values ('a')")
+    with site.app.test_request_context():
+        site.session.add(site.Item(name="a"))
+        with pytest.raises(exc.IntegrityError):
+            site.session.flush()
+        with pytest.raises(exc.PendingRollbackError):
+            site.enqueue("of the row that failed")
+    assert site.payloads() == []
+
+
+def test_a_views_lock_lasts_until_its_session_ends(site, db):
+    site.iii.state.set("s", "k", 1)
+    free = "iii.state where key in (select key from iii.state for update skip locked)"
+    with site.app.test_request_context():
+        assert site.iii.state.get("s", "k", lock=True) == 1
+        assert db.count(free) == 0
+    assert db.count(free) == 1

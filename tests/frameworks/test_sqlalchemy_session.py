@@ -1,6 +1,6 @@
 """`contrib.sqlalchemy.session()` and `contrib.alembic`."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg2
 import pytest
@@ -8,6 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from framework_support import through
 from sqlalchemy import JSON, MetaData, NullPool, create_engine, create_mock_engine, select
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from iii_pgqueue import IIIError, InvalidInput, current_job, register_worker
@@ -148,3 +149,22 @@ def test_a_role_that_owns_only_our_schema(empty_database_url):
     iii.run(burst=True)
     assert iii.wait(receipt) == 7
     iii.shutdown()
+
+
+def test_an_enqueue_is_undone_with_rows_that_were_never_flushed(iii, db, add):
+    db.rows("insert into item (name) values ('taken')")
+
+    @iii.function("f")
+    def handler(_):
+        with suppress(IntegrityError), session().begin_nested():
+            session().add(Item(name="taken"))
+            iii.enqueue("child", "in a savepoint", queue="default")
+        session().commit()
+        session().add(Item(name="new"))
+        iii.enqueue("child", "rolled back", queue="default")
+        session().rollback()
+        iii.enqueue("child", "kept", queue="default")
+
+    handler.enqueue(None)
+    iii.run(burst=True)
+    assert db.column("select payload from iii.job_status where function_id = 'child'") == ["kept"]

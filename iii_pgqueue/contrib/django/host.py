@@ -46,9 +46,11 @@ class DjangoHost(Host):
             self._url = _url_of(conf.alias())
         return self._url[1]
 
-    def connection(self) -> object | None:
+    def connection(self, locking: bool = False) -> object | None:
         attempt = current.get()
         if attempt is None or (attempt.succeeded and attempt.desk.caller is not None):
+            if locking and not connections[conf.alias()].in_atomic_block:
+                return None
             # A proxy, since an async call reaches the connection from another thread.
             return ConnectionProxy(connections, conf.alias())
         if in_event_loop():

@@ -18,7 +18,7 @@ end $$;
 -- For a transaction whose waits stall an event loop.
 create or replace function iii._be_impatient() returns text
 language sql as $$
-    select set_config('lock_timeout', '100ms', true)
+    select set_config('lock_timeout', '20ms', true)
 $$;
 
 -- Starts the job's own transaction. The lock marks it, so that _terminate can find it.

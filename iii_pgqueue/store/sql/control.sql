@@ -89,10 +89,15 @@ declare
     running constant boolean := even_running;
     j iii._jobs;
 begin
-    -- The key before the job: we may wait here for a producer, and must hold no job row meanwhile.
-    delete from iii._dedupe
-    where (queue, key) = (select queue, dedupe_key from iii._jobs where id = job)
-      and job_id = job and expires_at is null;
+    select * into j from iii._jobs where id = job;
+    if not found then
+        return false;
+    elsif j.dedupe_key is not null then
+        -- These before the job: we may wait here for a producer, and must hold no job row meanwhile.
+        delete from iii._unstarted where job_id = job;
+        delete from iii._dedupe
+        where queue = j.queue and key = j.dedupe_key and job_id = job and expires_at is null;
+    end if;
     select * into j from iii._jobs
     where id = job and (worker is null or running and revoked is distinct from 'cancelled')
     for update;
@@ -158,7 +163,6 @@ begin
         redriven := redriven + lane.jobs;
         if lane.groups is not null then
             -- A head that is only waiting steps back, and the lowest returned job goes first.
-            perform pg_advisory_xact_lock(iii._key('queue', lane.queue));
             update iii._jobs set stage = 'returned' where ctid = any (array(
                 select (select ctid from iii._jobs
                         where queue = lane.queue and group_key = g and stage > 'returned'

@@ -23,21 +23,34 @@ create or replace function iii._take_key(q text, k text, job uuid, seconds float
 language plpgsql as $$
 declare
     held iii._dedupe;
+    expiry constant timestamptz := clock_timestamp() + make_interval(secs => seconds);
 begin
     loop
-        insert into iii._dedupe
-        values (q, k, job, clock_timestamp() + make_interval(secs => seconds))
-        on conflict do nothing;
+        insert into iii._dedupe values (q, k, job, expiry) on conflict do nothing;
         if found then
+            insert into iii._unstarted select job where expiry is null;
             return job;
         end if;
-        delete from iii._dedupe where queue = q and key = k and expires_at <= clock_timestamp();
-        continue when found;
-        -- A claim must delete this row, so our lock keeps the job from starting before we commit.
-        select * into held from iii._dedupe where queue = q and key = k for key share;
-        if found then
+        select * into held from iii._dedupe where queue = q and key = k;
+        continue when not found;
+        if held.expires_at > clock_timestamp() then
             return held.job_id;
+        elsif held.expires_at is not null then
+            delete from iii._dedupe where queue = q and key = k and expires_at = held.expires_at;
+            continue;
         end if;
+        -- A claim must delete this row, so our lock keeps the job from starting before we commit.
+        perform from iii._unstarted where job_id = held.job_id for key share;
+        if not found then
+            delete from iii._dedupe
+            where queue = q and key = k and job_id = held.job_id and expires_at is null;
+            continue;
+        elsif expiry is not null then
+            update iii._dedupe set expires_at = expiry
+            where queue = q and key = k and job_id = held.job_id;
+            continue when not found;
+        end if;
+        return held.job_id;
     end loop;
 end $$;
 

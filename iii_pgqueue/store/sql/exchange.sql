@@ -1,6 +1,6 @@
 -- The worker's round trip: end attempts, apply their effects, advance groups and claim.
 
--- Frees the dedupe keys of jobs about to start. A job whose key is locked by an open transaction
+-- Frees the dedupe keys of jobs about to start. A job that an open transaction has enqueued again
 -- must not start before that commits, so it is put off. Returns the rest.
 create or replace function iii._free_keys(places tid[]) returns tid[]
 language plpgsql as $$
@@ -13,10 +13,9 @@ begin
             select ctid from iii._dedupe
             where queue = j.queue and key = j.dedupe_key and job_id = j.id and expires_at is null
             for update skip locked);
-        if not found and exists (
-            select from iii._dedupe
-            where queue = j.queue and key = j.dedupe_key and job_id = j.id and expires_at is null
-        ) then
+        delete from iii._unstarted where ctid = (
+            select ctid from iii._unstarted where job_id = j.id for update skip locked);
+        if not found and exists (select from iii._unstarted where job_id = j.id) then
             update iii._jobs set run_at = clock_timestamp() + '50 ms' where ctid = j.ctid;
             places := array_remove(places, j.ctid);
         end if;
@@ -180,6 +179,8 @@ begin
                 (select run_at from iii._jobs
                  where queue = q and stage > 'returned' and priority <> 0 and run_at > moment
                  order by run_at limit 1));
+        elsif cardinality(places) < slots then
+            wake_at := moment;  -- some were put off, and their slots are still free
         end if;
     end if;
 

@@ -20,7 +20,7 @@ declare
     advanced integer;
 begin
     with next as materialized (
-        select coalesce(low, 0) as low, coalesce(
+        select g, coalesce(low, 0) as low, coalesce(
             (select ctid from iii._jobs where queue = q and group_key = g and stage = 'returned'
              order by seq limit 1),
             (select ctid from iii._jobs where queue = q and group_key = g and stage = 'parked'
@@ -30,11 +30,17 @@ begin
         where config.on_dead_letter <> 'hold' or (
             select 1 from iii.dead_letters where queue = q and group_key = g and holds_group
             limit 1) is null
+    ), locked as materialized (
+        select g, low, (select ctid from iii._jobs where ctid = place for update skip locked) as place
+        from next where place is not null
+    ), again as (
+        -- An open transaction is cancelling that job. We can't wait for it, and it may roll back.
+        insert into iii._knocks (queue, group_key) select q, g from locked where place is null
     )
     update iii._jobs
     set stage = 'ready', run_at = greatest(run_at, clock_timestamp()),
         group_floor = case stage when 'parked' then greatest(low, least(seq, settled)) else low end
-    from next where ctid = place;
+    from locked where ctid = place;
     get diagnostics advanced = row_count;
     return advanced;
 end $$;

@@ -159,7 +159,8 @@ language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = 
 begin
     return exists (
         select from iii._workers me, iii.queues q
-        where me.id = w and q.name = any (me.queues) and not q.paused and (
+        where me.id = w and q.name = any (me.queues) and not q.paused
+          and (q.snoozed_until > statement_timestamp()) is not true and (
             (select 1 from iii._knocks where queue = q.name limit 1) is not null or
             (select 1 from iii._jobs
              where queue = q.name and stage = 'ready' and function_id = any (me.functions)

@@ -56,6 +56,7 @@ language sql as $$
     delete from iii.dead_letters;
     delete from iii._knocks;
     delete from iii._dedupe;
+    delete from iii._unstarted;
     delete from iii._steps;
     delete from iii._starts;
     delete from iii._schedules;
