@@ -40,15 +40,17 @@ def _simplify(value: object) -> object:
     raise TypeError(f"JSON can't hold a value of type {type(value).__name__}")
 
 
-# For lists and names that are known to be sound. The text never has a raw newline or tab.
-dumps = json.JSONEncoder(
-    ensure_ascii=False,
-    allow_nan=False,
-    check_circular=False,
-    separators=(",", ":"),
-    default=_simplify,
-).encode
+# `JSONEncoder.encode` builds one of these on each call, which costs as much as a small payload.
+# It is compact, keeps Unicode, and refuses NaN.
+_encoder = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, _simplify, json.encoder.encode_basestring, None, ":", ",", False, False, False
+)
 _parse = json.JSONDecoder().raw_decode
+
+
+def dumps(value: object) -> str:
+    """JSON of what is known to be sound. The text never has a raw newline or tab."""
+    return "".join(_encoder(value, 0))
 
 
 def encode(value: object, what: str) -> str:
