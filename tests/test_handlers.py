@@ -57,6 +57,19 @@ def test_async_handlers_run_side_by_side(iii):
     assert iii.state.list("met") == [True] * 10
 
 
+def test_the_twins_do_what_the_plain_calls_do(iii):
+    async def main():
+        receipt = await iii.enqueue_async("f", 1, queue="default")
+        assert await iii.cancel_async(receipt)
+        assert (await iii.job_async(receipt)).status == "cancelled"
+        await iii.state.set_async("s", "a", 1)
+        await iii.state.set_async("gone", "a", 1)
+        await iii.state.delete_async("gone", "a")
+        return await iii.state.list_async("s"), await iii.state.scopes_async()
+
+    assert asyncio.run(main()) == ([1], ["s"])
+
+
 def test_sync_handlers_run_side_by_side(iii):
     barrier = threading.Barrier(10, timeout=30)
     meet = iii.register_function("meet", lambda _: barrier.wait())

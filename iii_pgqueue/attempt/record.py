@@ -18,7 +18,8 @@ from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from iii_pgqueue import codec
-from iii_pgqueue.attempt.transaction import OVERLAP, Transaction
+from iii_pgqueue.attempt.lent import OVERLAP
+from iii_pgqueue.attempt.transaction import Transaction
 from iii_pgqueue.errors import DatabaseUnavailable, Revoked, TransactionError
 from iii_pgqueue.registry import Handler, Registry
 from iii_pgqueue.steps import Await, Op, Sleep, StallsLoop

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
+from iii_pgqueue.attempt.lent import LentAsyncConnection, LentConnection
 from iii_pgqueue.errors import DatabaseError, TransactionError
 from iii_pgqueue.steps import Blocking, Op, StallsLoop, in_event_loop
 from iii_pgqueue.store.adapters import Borrowed
@@ -27,8 +27,6 @@ UNGUARD = "close iii_guard"
 NO_GUARD = "34000"
 SWALLOWED = "the handler went on after an SQL error, which had aborted the job's transaction"
 ENDED = "the handler ended the job's transaction, which commits only with the job"
-
-OVERLAP = "a plain call can't overlap an `_async` one; use its twin"
 
 _OWN_ROLE = "reset role"  # a handler may have taken one that can't see our schema
 _OVER = "the job's transaction has ended"
@@ -49,8 +47,8 @@ class Transaction(ABC):
     tenants: ExitStack | None = None
     """What an ORM has built on it. They leave just before it commits or rolls back."""
     around_call: Callable[[], AbstractContextManager[object]] = nullcontext
-    _plain: _Connection | None = None
-    _async: _AsyncConnection | None = None
+    _plain: LentConnection | None = None
+    _async: LentAsyncConnection | None = None
 
     def __init__(self) -> None:
         self.turn = threading.Lock()
@@ -89,16 +87,16 @@ class Transaction(ABC):
         return (yield from Borrowed(connection).call(call))
 
     def connection(self) -> psycopg.Connection[Any]:
-        self._plain = self._plain or _Connection.of(self)
+        self._plain = self._plain or LentConnection.of(self)
         return self._plain
 
     def async_connection(self) -> psycopg.AsyncConnection[Any]:
-        self._async = self._async or _AsyncConnection.of(self)
+        self._async = self._async or LentAsyncConnection.of(self)
         return self._async
 
     def another_connection(self) -> psycopg.Connection[Any]:
         """The same session as `connection`, for an ORM to set its own adapters on."""
-        return _Connection.of(self)
+        return LentConnection.of(self)
 
     def commit(self, last: Call) -> Op[None]:
         if self.misuse:
@@ -243,83 +241,3 @@ class DriverTransaction(Transaction):
                 getattr(driver, end)()
         except driver.Error as error:
             raise server_error(sqlstate_of(error), str(error).partition("\n")[0]) from error
-
-
-class _Lent:
-    """A handler's view of the job's connection. It can't end the transaction, or outlive it."""
-
-    _job: Transaction
-    prepare_threshold: int | None
-
-    @classmethod
-    def of(cls, transaction: Transaction) -> Self:
-        pgconn = transaction.pgconn
-        handlers = pgconn.notice_handler, pgconn.notify_handler
-        connection = cls(pgconn)  # type: ignore[call-arg]
-        if transaction.owner is not None:  # its own connection object outlives this one
-            pgconn.notice_handler, pgconn.notify_handler = handlers
-        connection._job = transaction
-        connection.prepare_threshold = None
-        return connection
-
-    def _refuse(self, verb: str) -> NoReturn:
-        # Remembered, so that the attempt fails even if the handler swallows this.
-        self._job.misuse = TransactionError(
-            f"a handler may not {verb} the job's connection: it commits with the job. "
-            "For a part that may fail, use `with connection.transaction():`"
-        )
-        raise self._job.misuse
-
-
-class _Connection(psycopg.Connection[Any], _Lent):
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        if self._job.awaiting and in_event_loop():
-            raise TransactionError(OVERLAP)
-        with self._job.turn:
-            _ = self._job.pgconn
-            return super().wait(*args, **kwargs)
-
-    def commit(self) -> None:
-        self._refuse("commit")
-
-    def rollback(self) -> None:
-        self._refuse("roll back")
-
-    def close(self) -> None:
-        self._refuse("close")
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self._refuse("use `with` on")
-
-    def __del__(self, *_: object) -> None:
-        """No warning: the pool owns the socket."""
-
-
-class _AsyncConnection(psycopg.AsyncConnection[Any], _Lent):
-    async def wait(self, *args: Any, **kwargs: Any) -> Any:
-        while not self._job.turn.acquire(blocking=False):
-            await asyncio.sleep(0.001)
-        self._job.awaiting = True
-        try:
-            _ = self._job.pgconn
-            return await super().wait(*args, **kwargs)
-        finally:
-            self._job.awaiting = False
-            self._job.turn.release()
-
-    async def commit(self) -> None:
-        self._refuse("commit")
-
-    async def rollback(self) -> None:
-        self._refuse("roll back")
-
-    async def close(self) -> None:
-        self._refuse("close")
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self._refuse("use `async with` on")
-
-    def __del__(self, *_: object) -> None:
-        """No warning: the pool owns the socket."""
