@@ -16,7 +16,7 @@ from psycopg.sql import quote
 from iii_pgqueue.admin import schema
 from iii_pgqueue.config import Config, redact
 from iii_pgqueue.errors import ConfigError, DatabaseError, DatabaseUnavailable
-from iii_pgqueue.store.call import os_user
+from iii_pgqueue.store.call import LOCK_FAILURES, os_user
 from iii_pgqueue.store.link import connection_settings
 from iii_pgqueue.store.schema import checksum
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 # Well under the server's `deadlock_timeout`, so that we give way before a worker is aborted.
 _LOCK_TIMEOUT = "100ms"
 _PATIENCE_SECONDS = 60.0
-_LOCK_FAILURES = ("55P03", "40P01")
 _REFUSED_CHANGE = "II001"
 
 
@@ -81,7 +80,7 @@ def upgrade_with_cursor(cursor: Any, config: Config | None = None) -> Report:
             with _savepoint(cursor):
                 return _apply(cursor, config)
         except DatabaseError as error:
-            if error.sqlstate not in _LOCK_FAILURES:
+            if error.sqlstate not in LOCK_FAILURES:
                 raise
             if time.monotonic() > deadline:
                 raise DatabaseError(

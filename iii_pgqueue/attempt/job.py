@@ -11,7 +11,7 @@ from iii_pgqueue import codec
 from iii_pgqueue.attempt.record import Attempt, current
 from iii_pgqueue.errors import DatabaseError, IIIError
 from iii_pgqueue.steps import Invoke, Op, run, run_async, twins
-from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call
+from iii_pgqueue.store.call import LOCK_FAILURES, Call
 
 
 class Job:
@@ -81,7 +81,7 @@ class Job:
                 return (yield from attempt.patiently(lambda: attempt.desk.call(call)))
             except DatabaseError as error:
                 # Someone is cancelling the job or taking it back. The next try will tell.
-                if error.sqlstate not in (LOCK_TIMEOUT, DEADLOCK):
+                if error.sqlstate not in LOCK_FAILURES:
                     raise
 
 

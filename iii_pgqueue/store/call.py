@@ -21,6 +21,7 @@ from iii_pgqueue.steps import Op
 
 DEADLOCK = "40P01"
 LOCK_TIMEOUT = "55P03"
+LOCK_FAILURES = (LOCK_TIMEOUT, DEADLOCK)
 _READ_ONLY = "25006"
 _UNDEFINED = ("3F000", "42883", "42P01")
 _OURS: dict[str | None, type[IIIError]] = {

@@ -72,9 +72,8 @@ def insert_one(target: Executor, job: NewJob) -> Op[str]:
 def insert_all(target: Executor, jobs: Iterable[NewJob]) -> Op[None]:
     """Add jobs of one kind, all or none."""
     # On another's connection it is one statement, since we may not open or undo a transaction.
-    streams = isinstance(target, Pool)
+    limits = (_CHUNK_JOBS, _CHUNK_BYTES) if isinstance(target, Pool) else (None, _STATEMENT_BYTES)
     rest = iter(jobs)
-    limits = (_CHUNK_JOBS, _CHUNK_BYTES) if streams else (None, _STATEMENT_BYTES)
     first, following = _chunk(rest, *limits), next(rest, None)
     if following is None:
         if first:

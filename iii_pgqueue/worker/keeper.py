@@ -12,7 +12,7 @@ from typing import NamedTuple
 from iii_pgqueue.codec import decode
 from iii_pgqueue.errors import ConfigError, DatabaseError
 from iii_pgqueue.steps import run
-from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call
+from iii_pgqueue.store.call import LOCK_FAILURES, Call
 from iii_pgqueue.store.link import Link
 
 SIGN_OFF_SECONDS = 2.5
@@ -75,7 +75,7 @@ class Keeper:
         try:
             jobs = self._retire(worker, Exit("its worker stopped sending heartbeats"))
         except DatabaseError as error:
-            if error.sqlstate not in (LOCK_TIMEOUT, DEADLOCK):  # another keeper is at it
+            if error.sqlstate not in LOCK_FAILURES:  # another keeper is at it
                 raise
         else:
             log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)

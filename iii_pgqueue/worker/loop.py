@@ -14,7 +14,7 @@ from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.attempt.perform import failure_of
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
 from iii_pgqueue.store import exchange
-from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call, sqlstate_of
+from iii_pgqueue.store.call import LOCK_FAILURES, Call, sqlstate_of
 from iii_pgqueue.store.enqueue import NewJob
 from iii_pgqueue.store.exchange import Claim, Want
 from iii_pgqueue.store.state import Place
@@ -238,7 +238,7 @@ class Loop:
         unsettled = [attempt for attempt in report.attempts if not attempt.settled]
         self.stragglers.add(unsettled)
         # With attempts in it, the fault may be one of theirs; the next call will tell.
-        blameless = not unsettled and sqlstate_of(error) not in (LOCK_TIMEOUT, DEADLOCK)
+        blameless = not unsettled and sqlstate_of(error) not in LOCK_FAILURES
         if blameless or isinstance(error, DatabaseUnavailable):
             raise error
 

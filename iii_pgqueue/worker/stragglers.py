@@ -17,7 +17,7 @@ from iii_pgqueue.attempt.perform import failure_of
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked, SchemaError
 from iii_pgqueue.logger import job_fields
 from iii_pgqueue.steps import run
-from iii_pgqueue.store.call import DEADLOCK, LOCK_TIMEOUT, Call, sqlstate_of
+from iii_pgqueue.store.call import LOCK_FAILURES, Call, sqlstate_of
 from iii_pgqueue.worker.service import Service
 
 # The wait for a lock doubles from 2 ms up to this.
@@ -54,7 +54,7 @@ class Stragglers:
             _settle(attempt, min(2 << min(tries, 10), _MAX_PATIENCE_MS))
         except Exception as error:
             self._push(time.monotonic() + min(tries / 100, 0.2), tries + 1, attempt)
-            if sqlstate_of(error) not in (LOCK_TIMEOUT, DEADLOCK):
+            if sqlstate_of(error) not in LOCK_FAILURES:
                 raise
         else:
             attempt.settled = True
@@ -73,7 +73,7 @@ def _settle(attempt: Attempt, patience_ms: int) -> None:
             # The database knows why, and it may be that this very result has committed.
             attempt.failure = Failure("released")
         except IIIError as error:
-            if sqlstate_of(error) in (LOCK_TIMEOUT, DEADLOCK):
+            if sqlstate_of(error) in LOCK_FAILURES:
                 raise
             attempt.failure = failure_of(attempt, error)
         else:
