@@ -22,9 +22,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psycopg
 
 from iii_pgqueue import register_worker
-from iii_pgqueue.admin.cluster import Cluster
-from iii_pgqueue.admin.migrate import migrate
 from iii_pgqueue.config import load_config
+from iii_pgqueue.db.migrate import migrate
+from iii_pgqueue.devdb.cluster import Cluster
 
 III_PG = [sys.executable, "-m", "iii_pgqueue"]
 QUEUES = {name: {} for name in ("q0", "q1", "q2", "q3", "quiet")} | {"drain": {"concurrency": 100}}

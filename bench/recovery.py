@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psycopg
 
-from iii_pgqueue.admin.cluster import Cluster
-from iii_pgqueue.admin.migrate import migrate
+from iii_pgqueue.db.migrate import migrate
+from iii_pgqueue.devdb.cluster import Cluster
 
 HANDLERS = """
 import os, time

@@ -13,7 +13,7 @@ import psycopg
 import redis
 from psycopg.conninfo import conninfo_to_dict
 
-from iii_pgqueue.admin.cluster import Cluster
+from iii_pgqueue.devdb.cluster import Cluster
 
 REDIS_PERSISTENCE = "periodic snapshots, no append-only file (its default): a crash loses jobs"
 # Room for 50 workers. Every other setting is PostgreSQL's default.

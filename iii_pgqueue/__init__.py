@@ -1,7 +1,12 @@
 """A durable job queue on PostgreSQL."""
 
 from iii_pgqueue.attempt import Job, current_job
-from iii_pgqueue.client import Client, InitOptions, register_worker
+from iii_pgqueue.attempt.registry import EnqueueRequest
+from iii_pgqueue.client.client import Client, InitOptions, register_worker
+from iii_pgqueue.client.function import Function
+from iii_pgqueue.client.logger import Logger
+from iii_pgqueue.client.trigger import TriggerAction
+from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import (
     ConfigError,
     DatabaseError,
@@ -17,11 +22,6 @@ from iii_pgqueue.errors import (
     UnknownQueue,
     WaitTimeout,
 )
-from iii_pgqueue.function import Function
-from iii_pgqueue.logger import Logger
-from iii_pgqueue.registry import EnqueueRequest
-from iii_pgqueue.store.jobs import JobRecord
-from iii_pgqueue.trigger import TriggerAction
 
 __all__ = [
     "Client",

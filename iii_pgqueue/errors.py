@@ -37,6 +37,10 @@ class SchemaError(IIIError):
     """The database lacks the schema of this release."""
 
 
+class NewerSchema(SchemaError):
+    """A later release has migrated the database, so this one leaves it alone."""
+
+
 class DatabaseError(IIIError):
     """PostgreSQL refused a statement of ours."""
 

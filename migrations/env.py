@@ -9,8 +9,8 @@ from alembic import context
 from alembic.operations import Operations
 from sqlalchemy import NullPool, create_engine
 
-from iii_pgqueue.admin.schema import PREPARE
 from iii_pgqueue.config import resolve_database_url
+from iii_pgqueue.db.install import PREPARE
 
 if context.is_offline_mode():
     raise SystemExit("Use `iii-pg migrate --sql`, which includes the functions and views.")

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from iii_pgqueue import register_worker
-from iii_pgqueue.admin.cluster import Cluster
-from iii_pgqueue.admin.migrate import migrate
+from iii_pgqueue.db.migrate import migrate
+from iii_pgqueue.devdb.cluster import Cluster
 from support import Database, Project
 
 

@@ -10,7 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from iii_pgqueue.admin.binaries import NEWEST, OLDEST
+from iii_pgqueue.devdb.binaries import NEWEST, OLDEST
 
 ROOT = Path(__file__).resolve().parent.parent
 _PROBE = "import ensurepip, sys; print(sys.implementation.name, *sys.version_info[:4])"

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psycopg
 
-from iii_pgqueue.admin.migrate import migrate
 from iii_pgqueue.config import load_config
+from iii_pgqueue.db.migrate import migrate
 
 ROOT = Path(__file__).resolve().parent.parent
 III_PG = [sys.executable, "-m", "iii_pgqueue"]
@@ -147,3 +147,20 @@ class Project:
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             print(process.log.read_text(errors="replace")[-4000:])  # shown if the test failed
+
+
+def index_entries_read(db, index):
+    return _statistic(db, "idx_tup_read from pg_stat_user_indexes where indexrelname = %s", index)
+
+
+def rows_scanned(db, table):
+    return _statistic(db, "seq_tup_read from pg_stat_user_tables where relname = %s", table)
+
+
+def _statistic(db, source, name):
+    """A session reports its counts when it ends, so this ends all the others."""
+    others = """pg_stat_activity where datname = current_database() and pid <> pg_backend_pid()
+                and backend_type = 'client backend'"""
+    db.rows(f"select pg_terminate_backend(pid, 5000) from {others}")
+    eventually(lambda: not db.count(others))
+    return db.value(f"select {source}", name)

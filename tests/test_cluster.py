@@ -7,7 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from iii_pgqueue.admin.cluster import Cluster
+from iii_pgqueue.devdb.cluster import Cluster
 from iii_pgqueue.errors import ConfigError, DatabaseUnavailable
 
 

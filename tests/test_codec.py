@@ -11,7 +11,8 @@ from decimal import Decimal
 
 import pytest
 
-from iii_pgqueue import InvalidInput, codec, receipts
+from iii_pgqueue import InvalidInput, codec
+from iii_pgqueue.db import receipts
 
 
 class Colour(enum.Enum):

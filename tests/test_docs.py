@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import iii_pgqueue
-from iii_pgqueue.admin.migrate import migrate
 from iii_pgqueue.config import load_config
+from iii_pgqueue.db.migrate import migrate
 from support import ROOT, doc_blocks
 
 # What the examples call outside the database.

@@ -129,8 +129,12 @@ def test_ended_groups_leave_nothing_behind(iii, db, seen):
     iii.enqueue_many("f", ({"g": n, "n": n} for n in range(4500)))
     iii.run(burst=True)
     assert len(seen) == 4500
-    assert [db.count(f"iii.{table}") for table in ("_jobs", "_knocks", "_unstarted")] == [0, 0, 0]
-    assert db.count("iii._ledger") == 1
+    assert [db.count(f"iii.{table}") for table in ("_jobs", "_group_checks", "_unstarted")] == [
+        0,
+        0,
+        0,
+    ]
+    assert db.count("iii._slot_holders") == 1
 
 
 def test_a_group_goes_on_past_a_dead_job(iii, db, seen):

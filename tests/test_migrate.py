@@ -12,10 +12,10 @@ import pytest
 import sqlalchemy
 from click.testing import CliRunner
 
-from iii_pgqueue.admin.migrate import check, migrate, script, upgrade
 from iii_pgqueue.cli import main
 from iii_pgqueue.cli.common import Target
 from iii_pgqueue.config import load_config
+from iii_pgqueue.db.migrate import check, migrate, script, upgrade
 from iii_pgqueue.errors import ConfigError, SchemaError
 
 ODD_NAME = "50% o'clock :x \\ $$ 🙂"
@@ -126,7 +126,7 @@ def test_upgrade_inside_a_hosts_revision(empty_database_url, tmp_path):
     )
     (tmp_path / "versions" / "host.py").write_text(
         "from alembic import context, op\n"
-        "from iii_pgqueue.admin import migrate\n"
+        "from iii_pgqueue.db import migrate\n"
         "revision, down_revision = 'host', None\n"
         "def upgrade():\n"
         "    migrate.upgrade(op.get_bind())\n"

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from iii_pgqueue import register_worker
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
+from iii_pgqueue.db import jobs, queues
+from iii_pgqueue.sync_async import run
 from support import eventually
 
 ATTEMPTS = 3
@@ -127,7 +127,7 @@ def change(rng, iii, db, model):
         assert iii.cancel(job.id)
         model.cancel(job)
     else:
-        assert run(jobs.resolve_dead(iii._router.pool, action, ids=[job.id])) == 1
+        assert run(jobs.resolve_dead(iii.internals.router.pool, action, ids=[job.id])) == 1
         job.status = "waiting" if action == "redrive" else "cancelled"
 
 
@@ -168,10 +168,10 @@ def test_workers_do_what_the_model_does(db, project, seed, on_dead_letter):
         )
 
     for _ in range(15):
-        run(jobs.set_paused(iii._router.pool, "q", True))
+        run(queues.set_paused(iii.internals.router.pool, "q", True))
         for _ in range(8):
             change(rng, iii, db, model)
-        run(jobs.set_paused(iii._router.pool, "q", False))
+        run(queues.set_paused(iii.internals.router.pool, "q", False))
         model.drain()
         expected = {job.id: job.status for group in model.groups.values() for job in group}
         eventually(lambda expected=expected: statuses() == expected)

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from iii_pgqueue import JobFailed, Snooze, current_job
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
+from iii_pgqueue.db import queues
+from iii_pgqueue.sync_async import run
 from support import eventually
 
 HANDLERS = """
@@ -51,7 +51,7 @@ def workers(db, project, kind):
 
 
 def set_paused(iii, paused):
-    return run(jobs.set_paused(iii._router.pool, "q", paused))
+    return run(queues.set_paused(iii.internals.router.pool, "q", paused))
 
 
 @pytest.mark.parametrize("priority", [0, 5])

@@ -10,7 +10,7 @@ from orders import iii, process
 from rich.console import Console
 from rich.table import Table
 
-from iii_pgqueue.admin.cluster import Cluster
+from iii_pgqueue.devdb.cluster import Cluster
 
 ORDERS = [
     {"id": "o-1", "account_id": 7, "cents": 1200, "flaky": True},

@@ -8,10 +8,11 @@ from typing import Any
 import psycopg
 
 from iii_pgqueue import codec
-from iii_pgqueue.attempt.record import Attempt, current
+from iii_pgqueue.attempt.attempt import Attempt, current
+from iii_pgqueue.db import attempts
+from iii_pgqueue.db.call import LOCK_FAILURES, Call
 from iii_pgqueue.errors import DatabaseError, IIIError
-from iii_pgqueue.steps import Invoke, Op, run, run_async, twins
-from iii_pgqueue.store.call import LOCK_FAILURES, Call
+from iii_pgqueue.sync_async import Invoke, Op, run, run_async, twins
 
 
 class Job:
@@ -19,19 +20,20 @@ class Job:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        metadata, progress = codec.decode(attempt.extras) or (None, None)
+        details = attempt.claimed.details()
         self.id: str = attempt.id
         """The receipt. It is the same on every attempt, so it serves as an idempotency key."""
         self.queue: str = attempt.claim.queue
         self.function_id: str = attempt.handler.id
-        self.attempt: int = int(attempt.number)
-        self.metadata: dict[str, Any] = metadata or {}
-        self.last_progress: Any = progress
+        self.attempt: int = int(attempt.claimed.attempt)
+        self.metadata: dict[str, Any] = details.get("metadata") or {}
+        self.last_progress: Any = details.get("progress")
 
     @classmethod
     def of(cls, attempt: Attempt) -> Job:
-        attempt.job = attempt.job or cls(attempt)
-        return attempt.job
+        job: Job = attempt.job or cls(attempt)
+        attempt.job = job
+        return job
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.function_id!r} attempt {self.attempt}>"
@@ -44,7 +46,7 @@ class Job:
     @property
     def stopping(self) -> bool:
         """Whether the worker is shutting down."""
-        return self._attempt.desk.stopping
+        return self._attempt.context.stopping
 
     @property
     def connection(self) -> psycopg.Connection[Any]:
@@ -57,10 +59,12 @@ class Job:
     def _once(self, name: str, fn: Callable[[], Any]) -> Op[Any]:
         """Call `fn` unless an earlier attempt did, and return its result as JSON holds it."""
         step = codec.name(name, "the step's name")
-        stored = yield from self._commit("_get_step", step)
+        stored = yield from self._commit(attempts.read_step_call(self._attempt.attempt_id, step))
         if stored is None:
             value = codec.encode((yield Invoke(fn)), f"the result of step {step!r}")
-            stored = yield from self._commit("_set_step", step, value)
+            stored = yield from self._commit(
+                attempts.record_step_call(self._attempt.attempt_id, step, value)
+            )
         return codec.decode(stored)
 
     once, once_async = twins(_once)
@@ -68,29 +72,32 @@ class Job:
     def _progress(self, value: Any) -> Op[None]:
         """Record progress at once. It outlives a failed attempt, as `last_progress`."""
         text = codec.encode(value, "progress")
-        yield from self._commit("_set_progress", text)
+        yield from self._commit(attempts.record_progress_call(self._attempt.attempt_id, text))
         self.last_progress = codec.decode(text)
 
     progress, progress_async = twins(_progress)
 
-    def _commit(self, routine: str, *arguments: str) -> Op[str | None]:
+    def _commit(self, call: Call) -> Op[str | None]:
         attempt = self._attempt
-        call = Call(routine, attempt.claim.worker, self.id, *arguments)
         while True:
             try:
-                return (yield from attempt.patiently(lambda: attempt.desk.call(call)))
+                return (yield from attempt.outlast_outage(lambda: attempt.context.call(call)))
             except DatabaseError as error:
                 # Someone is cancelling the job or taking it back. The next try will tell.
                 if error.sqlstate not in LOCK_FAILURES:
                     raise
 
 
-def current_job() -> Job:
-    """The job whose handler is running."""
+def current_attempt() -> Attempt:
     attempt = current.get()
     if attempt is None:
         raise IIIError(
             "there is no current job: this code is not running in a handler, or is in a thread "
             "that was started without `contextvars.copy_context()`"
         )
-    return Job.of(attempt)
+    return attempt
+
+
+def current_job() -> Job:
+    """The job whose handler is running."""
+    return Job.of(current_attempt())

@@ -13,18 +13,15 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
-from iii_pgqueue.attempt.lent import LentAsyncConnection, LentConnection
+from iii_pgqueue.attempt.guarded import GuardedAsyncConnection, GuardedConnection
+from iii_pgqueue.db.attempts import GUARD, NO_GUARD, UNGUARD
+from iii_pgqueue.db.call import Call, server_error, sqlstate_of
+from iii_pgqueue.db.connection import BEGIN, Connection
+from iii_pgqueue.db.drivers import Borrowed
+from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.errors import DatabaseError, TransactionError
-from iii_pgqueue.steps import Blocking, Op, StallsLoop, in_event_loop
-from iii_pgqueue.store.adapters import Borrowed
-from iii_pgqueue.store.call import Call, server_error, sqlstate_of
-from iii_pgqueue.store.link import BEGIN, Link
-from iii_pgqueue.store.pool import Pool
+from iii_pgqueue.sync_async import Blocking, Op, StallsLoop, in_event_loop
 
-# A held cursor is run by COMMIT, and this one raises: so only we, who close it first, can commit.
-GUARD = "declare iii_guard cursor with hold for select iii._refuse_commit()"
-UNGUARD = "close iii_guard"
-NO_GUARD = "34000"
 SWALLOWED = "the handler went on after an SQL error, which had aborted the job's transaction"
 ENDED = "the handler ended the job's transaction, which commits only with the job"
 
@@ -41,14 +38,16 @@ class Transaction(ABC):
 
     broken = False
     """Whether its connection was lost, which is not the job's fault."""
+    stalls_loop = False
+    """Whether a plain call in an `async def` has used it."""
     misuse: TransactionError | None = None
     owner: object = None
     """The framework's object for its connection, if it is not one of ours."""
-    tenants: ExitStack | None = None
-    """What an ORM has built on it. They leave just before it commits or rolls back."""
+    borrowers: ExitStack | None = None
+    """The ORM sessions that use it. They are closed just before it commits or rolls back."""
     around_call: Callable[[], AbstractContextManager[object]] = nullcontext
-    _plain: LentConnection | None = None
-    _async: LentAsyncConnection | None = None
+    _plain: GuardedConnection | None = None
+    _async: GuardedAsyncConnection | None = None
 
     def __init__(self) -> None:
         self.turn = threading.Lock()
@@ -87,16 +86,16 @@ class Transaction(ABC):
         return (yield from Borrowed(connection).call(call))
 
     def connection(self) -> psycopg.Connection[Any]:
-        self._plain = self._plain or LentConnection.of(self)
+        self._plain = self._plain or GuardedConnection.of(self)
         return self._plain
 
     def async_connection(self) -> psycopg.AsyncConnection[Any]:
-        self._async = self._async or LentAsyncConnection.of(self)
+        self._async = self._async or GuardedAsyncConnection.of(self)
         return self._async
 
     def another_connection(self) -> psycopg.Connection[Any]:
         """The same session as `connection`, for an ORM to set its own adapters on."""
-        return LentConnection.of(self)
+        return GuardedConnection.of(self)
 
     def commit(self, last: Call) -> Op[None]:
         if self.misuse:
@@ -105,8 +104,8 @@ class Transaction(ABC):
             raise TransactionError(SWALLOWED)
         if self._status() == TransactionStatus.ACTIVE:
             raise TransactionError("the handler returned while a query of its own was running")
-        if self.tenants is not None:
-            self.tenants.close()
+        if self.borrowers is not None:
+            self.borrowers.close()
         try:
             yield from self._commit(last)
         except DatabaseError as error:
@@ -116,9 +115,9 @@ class Transaction(ABC):
 
     def close(self) -> Op[None]:
         """Roll back whatever is not committed, and give up the connection. Never raises."""
-        if self.tenants is not None:
+        if self.borrowers is not None:
             with suppress(Exception):
-                self.tenants.__exit__(TransactionError, TransactionError(_OVER), None)
+                self.borrowers.__exit__(TransactionError, TransactionError(_OVER), None)
         yield from self._close()
 
 
@@ -126,39 +125,39 @@ class PooledTransaction(Transaction):
     def __init__(self, pool: Pool) -> None:
         super().__init__()
         self._pool = pool
-        self._link: Link | None = None
+        self._connection: Connection | None = None
 
     @property
-    def link(self) -> Link:
-        if self._link is None:
+    def _own(self) -> Connection:
+        if self._connection is None:
             raise TransactionError(_OVER)
-        return self._link
+        return self._connection
 
     @property
     def pgconn(self) -> PGconn:
-        return self.link.pgconn
+        return self._own.pgconn
 
     def connect(self) -> Op[None]:
-        self._link = yield from self._pool.acquire()
+        self._connection = yield from self._pool.acquire()
 
     def begin(self, first: Call) -> Op[None]:
-        yield from self.link.batch([BEGIN, first, GUARD])
+        yield from self._own.batch([BEGIN, first, GUARD])
 
     def _commit(self, last: Call) -> Op[object]:
         # The next job on this connection must not inherit a setting, such as a tenant's.
-        return self.link.batch([UNGUARD, _OWN_ROLE, last, "commit", "reset all"], _COMMIT_TIMEOUT)
+        return self._own.batch([UNGUARD, _OWN_ROLE, last, "commit", "reset all"], _COMMIT_TIMEOUT)
 
     def _close(self) -> Op[None]:
-        link, self._link = self._link, None
-        if link is None:
+        connection, self._connection = self._connection, None
+        if connection is None:
             return
         try:
-            if link.pgconn.transaction_status in _OPEN:
+            if connection.pgconn.transaction_status in _OPEN:
                 with suppress(DatabaseError):
-                    yield from link.batch(["rollback"], _TIMEOUT)
+                    yield from connection.batch(["rollback"], _TIMEOUT)
         finally:
-            self.broken = link.broken  # the rollback may be the first to find out
-            self._pool.release(link)
+            self.broken = connection.broken  # the rollback may be the first to find out
+            self._pool.release(connection)
 
 
 class DriverTransaction(Transaction):

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from iii_pgqueue.client import Client
+from iii_pgqueue.client.client import Client
 from iii_pgqueue.errors import ConfigError
 
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from iii_pgqueue.admin.wording import printable as printable
 from iii_pgqueue.config import Config, ConfigSource, load_config, resolve_database_url
-from iii_pgqueue.store.pool import Pool
-from iii_pgqueue.store.reports import Reports
+from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.db.reports import Reports
+from iii_pgqueue.operations.wording import printable as printable
 
 if TYPE_CHECKING:
-    from iii_pgqueue.client import Client
+    from iii_pgqueue.client.client import Client
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import click
 
-from iii_pgqueue.admin.cluster import Cluster
-from iii_pgqueue.admin.migrate import migrate
 from iii_pgqueue.cli.common import Target, pass_target
+from iii_pgqueue.db.migrate import migrate
+from iii_pgqueue.devdb.cluster import Cluster
 
 
 @click.command("dev")

@@ -6,15 +6,15 @@ from typing import Literal, Unpack
 
 import click
 
-from iii_pgqueue.admin.wording import counted, relative
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.jobs import show
 from iii_pgqueue.cli.listing import RECEIPT, filter_options, list_jobs, page_options
 from iii_pgqueue.cli.output import json_option, print_json, say, table
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
-from iii_pgqueue.store.jobs import Filter
-from iii_pgqueue.store.reports import GROUPED_DEAD_LETTERS
+from iii_pgqueue.db import jobs
+from iii_pgqueue.db.jobs import Filter
+from iii_pgqueue.db.reports import GROUPED_DEAD_LETTERS
+from iii_pgqueue.operations.wording import counted, relative
+from iii_pgqueue.sync_async import run
 
 _ids_argument = click.argument("ids", metavar="[RECEIPT]...", type=RECEIPT, nargs=-1)
 _all_option = click.option("--all", "everything", is_flag=True, help="Those of every queue.")

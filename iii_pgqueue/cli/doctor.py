@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import click
 
-from iii_pgqueue.admin.doctor import examine
-from iii_pgqueue.admin.wording import counted
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.output import COLOURS, json_option, print_json, say
+from iii_pgqueue.operations.doctor import examine
+from iii_pgqueue.operations.wording import counted
 
 
 @click.command("doctor")

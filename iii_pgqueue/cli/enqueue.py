@@ -18,10 +18,10 @@ import click
 
 from iii_pgqueue import codec
 from iii_pgqueue.cli.common import Target, pass_target
-from iii_pgqueue.client import Client
+from iii_pgqueue.client.client import Client
+from iii_pgqueue.db import enqueue
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import enqueue
+from iii_pgqueue.sync_async import run
 
 # Room for a payload at the limit whose every character is written as an escape.
 _LONGEST_TEXT = 8 * codec.MAX_BYTES
@@ -68,7 +68,7 @@ def command(
     client = Client(target.url)
     click.get_current_context().call_on_close(client.shutdown)
     if target.client is not None:
-        client._registry.on_enqueue = target.client._registry.on_enqueue
+        client.internals.registry.on_enqueue = target.client.internals.registry.on_enqueue
     extras = None if metadata is None else _parse(metadata, "--metadata")
 
     with SpooledTemporaryFile(2**20, "w+") as receipts:
@@ -79,7 +79,7 @@ def command(
             receipt = client.enqueue(function_id, value, queue=queue, metadata=extras, **options)
             receipts.write(f"{receipt}\n")
         else:
-            kind = client._producer.kind(function_id, queue, enqueue.settings(**options))
+            kind = client.internals.producer.kind(function_id, queue, enqueue.settings(**options))
             _enqueue_file(client, kind, file, extras, receipts)
         receipts.seek(0)
         shutil.copyfileobj(receipts, sys.stdout)
@@ -106,7 +106,7 @@ def _enqueue_file(
     with ExitStack() as stack:
         lines = _text(sys.stdin.buffer if path == "-" else _open(Path(path), stack))
         try:
-            run(client._producer.many(kind, payloads(lines), None, metadata, keep))
+            run(client.internals.producer.many(kind, payloads(lines), None, metadata, keep))
         except InvalidInput as error:
             if error.index is None:
                 raise

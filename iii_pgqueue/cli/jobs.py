@@ -6,15 +6,15 @@ from typing import Unpack
 
 import click
 
-from iii_pgqueue.admin.explain import job_reasons
-from iii_pgqueue.admin.wording import elapsed, indented, relative, timestamp
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.listing import RECEIPT, Checked, filter_options, list_jobs, page_options
 from iii_pgqueue.cli.output import COLOURS, block, json_option, print_json, say, table
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
-from iii_pgqueue.store.jobs import STATUSES, Filter, payload_filter
-from iii_pgqueue.store.reports import Row
+from iii_pgqueue.db import jobs
+from iii_pgqueue.db.jobs import STATUSES, Filter, payload_filter
+from iii_pgqueue.db.reports import Row
+from iii_pgqueue.operations.explain import job_reasons
+from iii_pgqueue.operations.wording import elapsed, indented, relative, timestamp
+from iii_pgqueue.sync_async import run
 
 
 @click.group("jobs")
@@ -44,17 +44,17 @@ def list_(
 @json_option
 @pass_target
 def show(target: Target, receipt: str, as_json: bool) -> None:
-    """Tell a job's whole story, and why it waits."""
-    story = target.reports.story(receipt)
-    if story is None:
+    """Tell a job's whole details, and why it waits."""
+    details = target.reports.details(receipt)
+    if details is None:
         raise Failure(f"there is no job {receipt}; a finished one may have expired")
-    reasons = job_reasons(story)
+    reasons = job_reasons(details)
     if as_json:
-        lists = {key: story[key] for key in ("attempts", "steps", "audit", "children")}
-        print_json(story["job"] | {"reasons": reasons} | lists)
+        lists = {key: details[key] for key in ("attempts", "steps", "audit", "children")}
+        print_json(details["job"] | {"reasons": reasons} | lists)
     else:
-        _print_job(story["job"], reasons)
-        _print_history(story)
+        _print_job(details["job"], reasons)
+        _print_history(details)
 
 
 def _print_job(job: Row, reasons: list[str]) -> None:
@@ -74,24 +74,24 @@ def _print_job(job: Row, reasons: list[str]) -> None:
             block(indented(job[key]), 2)
 
 
-def _print_history(story: Row) -> None:
-    for each in story["attempts"]:
+def _print_history(details: Row) -> None:
+    for each in details["attempts"]:
         took = elapsed(each["started_at"], each["finished_at"])
         _heading(f"Attempt {each['attempt']}: {each['outcome']} after {took}")
         say(f"  began {timestamp(each['started_at'])} on {each['worker']}")
         if each["error"]:
             block(each["error"], 4)
-    if story["steps"]:
+    if details["steps"]:
         _heading("Done once")
-        rows = ((s["name"], timestamp(s["finished_at"]), s["value"]) for s in story["steps"])
+        rows = ((s["name"], timestamp(s["finished_at"]), s["value"]) for s in details["steps"])
         table(("NAME", "AT", "VALUE"), rows, cut=["VALUE"])
-    for title, relatives in ("Parent", [story["parent"]]), ("Children", story["children"]):
+    for title, relatives in ("Parent", [details["parent"]]), ("Children", details["children"]):
         if any(relatives):
             _heading(title)
             table(("ID", "QUEUE", "FUNCTION", "STATUS"), (list(r.values()) for r in relatives))
-    if story["audit"]:
+    if details["audit"]:
         _heading("Audit log")
-        for entry in story["audit"]:
+        for entry in details["audit"]:
             who = f"{entry['actor']} (role {entry['role']})"
             say(f"  {timestamp(entry['at'])}  {entry['action']} by {who}")
 
@@ -111,10 +111,10 @@ def cancel(target: Target, receipts: tuple[str, ...], running: bool) -> None:
     for receipt in dict.fromkeys(receipts):
         if run(jobs.cancel(target.pool, receipt, running)):
             say(f"Cancelled {receipt}.")
-        elif (story := target.reports.story(receipt)) is None:
+        elif (details := target.reports.details(receipt)) is None:
             refusals.append(f"there is no job {receipt}")
         else:
-            status = story["job"]["status"]
+            status = details["job"]["status"]
             hint = {
                 "running": " and already told to stop" if running else ": add --running",
                 "dead": ": use `iii-pg dlq discard`",

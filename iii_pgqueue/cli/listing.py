@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import click
 
-from iii_pgqueue import codec, receipts
-from iii_pgqueue.admin.wording import relative
+from iii_pgqueue import codec
 from iii_pgqueue.cli.common import Target
 from iii_pgqueue.cli.output import CELL_WIDTH, json_option, print_json, say, table
+from iii_pgqueue.db import receipts
+from iii_pgqueue.db.jobs import Filter
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.store.jobs import Filter
+from iii_pgqueue.operations.wording import relative
 
 F = TypeVar("F", bound=Callable[..., Any])
 

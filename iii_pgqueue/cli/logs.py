@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from iii_pgqueue.attempt import current
+from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.cli.common import printable
-from iii_pgqueue.logger import job_fields
 
 _FIELDS = ("job_id", "queue", "function_id", "attempt", "data")
 

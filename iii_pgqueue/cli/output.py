@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from iii_pgqueue.admin.wording import printable
-from iii_pgqueue.store.reports import USER_VALUES
+from iii_pgqueue.db.reports import USER_VALUES
+from iii_pgqueue.operations.wording import printable
 
 CELL_WIDTH = 120
 COLOURS = {

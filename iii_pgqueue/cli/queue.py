@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from iii_pgqueue.admin.wording import quoted
 from iii_pgqueue.cli.common import Target, pass_target
 from iii_pgqueue.cli.listing import NAME
 from iii_pgqueue.cli.output import say
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
+from iii_pgqueue.db import queues
+from iii_pgqueue.operations.wording import quoted
+from iii_pgqueue.sync_async import run
 
 
 @click.group("queue")
@@ -22,7 +22,7 @@ def command() -> None:
 @pass_target
 def pause(target: Target, queue: str) -> None:
     """Start no more jobs. Running ones finish, and producers go on."""
-    changed = run(jobs.set_paused(target.pool, queue, True))
+    changed = run(queues.set_paused(target.pool, queue, True))
     say(f"Queue {quoted(queue)} {'is now' if changed else 'was already'} paused.")
 
 
@@ -31,5 +31,5 @@ def pause(target: Target, queue: str) -> None:
 @pass_target
 def resume(target: Target, queue: str) -> None:
     """End a pause, or a handler's snooze of the whole queue."""
-    changed = run(jobs.set_paused(target.pool, queue, False))
+    changed = run(queues.set_paused(target.pool, queue, False))
     say(f"Queue {quoted(queue)} {'is resumed' if changed else 'was not paused'}.")

@@ -6,10 +6,10 @@ import shlex
 
 import click
 
-from iii_pgqueue.admin.wording import indented, quoted, relative
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.listing import NAME, limit_option
 from iii_pgqueue.cli.output import CELL_WIDTH, json_option, print_json, print_json_text, say, table
+from iii_pgqueue.operations.wording import indented, quoted, relative
 
 
 @click.group("state")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from iii_pgqueue.admin.explain import queue_troubles
-from iii_pgqueue.admin.wording import duration, quoted, relative
 from iii_pgqueue.cli.common import Target, pass_target
 from iii_pgqueue.cli.output import json_option, print_json, say, table
+from iii_pgqueue.operations.explain import queue_troubles
+from iii_pgqueue.operations.wording import duration, quoted, relative
 
 _COUNTS = ("scheduled", "queued", "running", "retrying", "dead", "workers")
 

@@ -7,11 +7,11 @@ import os
 
 import click
 
+from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.cli import logs
 from iii_pgqueue.cli.application import find_client
 from iii_pgqueue.cli.common import Target, listen, pass_target
-from iii_pgqueue.registry import Registry
-from iii_pgqueue.worker.keeper import liveness_seconds
+from iii_pgqueue.worker.heartbeat import liveness_seconds
 from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_RUNNING, Settings
 from iii_pgqueue.worker.supervisor import Supervisor
 
@@ -62,7 +62,7 @@ def command(
     listener = None if health_port is None else listen(health_host, health_port)
 
     def serve_health() -> None:
-        from iii_pgqueue.admin.health import HealthServer
+        from iii_pgqueue.operations.health import HealthServer
 
         assert listener is not None
         HealthServer(listener, supervisor.url, supervisor.id).serve_forever(poll_interval=3600)
@@ -76,12 +76,14 @@ def command(
         client = find_client(application) if application else target.client
         assert client is not None
         if options["config"] is not None:
-            client._router.config = options["config"]
+            client.internals.router.config = options["config"]
         if options["database_url"] is not None:
-            client._router.point_at(target.url)
+            client.internals.router.point_at(target.url)
         # What was imported lives for ever, and each collection would walk it again.
         gc.freeze()
-        return client._settings(queues, burst, max_running), client._registry
+        return client.internals.worker_settings(
+            queues, burst, max_running
+        ), client.internals.registry
 
     logs.configure(log_format, log_level)
     supervisor = Supervisor(load, processes, grace, {"health": serve_health} if listener else None)

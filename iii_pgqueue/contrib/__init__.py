@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq import Conninfo
 
 if TYPE_CHECKING:
-    from iii_pgqueue.client import Client
+    from iii_pgqueue.client.client import Client
 
 
 def conninfo(arguments: Mapping[str, Any]) -> str:
@@ -23,6 +23,6 @@ def run_command(client: Client, arguments: Sequence[str], name: str) -> None:
     from iii_pgqueue.cli import main
     from iii_pgqueue.cli.common import Target
 
-    router = client._router
-    url = router.address or client._registry.host.database_url()
+    router = client.internals.router
+    url = router.address or client.internals.registry.integration.database_url()
     main.main(list(arguments), prog_name=name, obj=Target(url, router.config, client))

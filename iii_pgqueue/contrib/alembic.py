@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from iii_pgqueue.admin import migrate
 from iii_pgqueue.config import ConfigSource, load_config
+from iii_pgqueue.db import migrate
 from iii_pgqueue.errors import InvalidInput
 
 __all__ = ["include_name", "upgrade"]

@@ -12,7 +12,10 @@ from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from iii_pgqueue.attempt import Attempt, Job, Transaction, current
-from iii_pgqueue.client import Client
+from iii_pgqueue.attempt.integration import Integration
+from iii_pgqueue.attempt.job import current_attempt
+from iii_pgqueue.attempt.registry import integration_of
+from iii_pgqueue.client.client import Client
 from iii_pgqueue.contrib import conninfo, run_command
 from iii_pgqueue.contrib.sqlalchemy import (
     EngineTransaction,
@@ -22,8 +25,7 @@ from iii_pgqueue.contrib.sqlalchemy import (
     job_connection,
 )
 from iii_pgqueue.errors import ConfigError
-from iii_pgqueue.registry import Host
-from iii_pgqueue.steps import Op
+from iii_pgqueue.sync_async import Op
 
 if TYPE_CHECKING:
     from flask_sqlalchemy import SQLAlchemy
@@ -38,12 +40,12 @@ def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
     if not isinstance(iii, Client) or not isinstance(app, Flask):
         raise ConfigError("init_app takes the client, then the Flask app: init_app(iii, app, db)")
     database = None if db is None else _Database(app, db)
-    host = iii._registry.host
-    if not isinstance(host, _FlaskHost):
-        host = iii._registry.host = _FlaskHost()
+    integration = iii.internals.registry.integration
+    if not isinstance(integration, _FlaskIntegration):
+        integration = iii.internals.registry.integration = _FlaskIntegration()
         # Outermost, so that it also sees what the application's own hooks add.
-        iii._registry.around_job.insert(0, host.flush_after)
-    host.latest, host.databases[app] = app, database
+        iii.internals.registry.around_job.insert(0, integration.flush_after)
+    integration.latest, integration.databases[app] = app, database
     app.extensions["iii"] = iii
 
     @app.cli.command(
@@ -89,7 +91,7 @@ class _Database:
         return self.sessions() if self.sessions.registry.has() else None
 
 
-class _FlaskHost(Host):
+class _FlaskIntegration(Integration):
     latest: Flask
 
     def __init__(self) -> None:
@@ -126,14 +128,14 @@ class _FlaskHost(Host):
         return session if has_pending(session) or (writes and writes.exist()) else None
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        caller = attempt.desk.caller
+        caller = attempt.context.caller
         with (self.latest if caller is None else caller.run(self._app)).app_context():
             try:
                 yield from body
             except exc.TimeoutError:
                 # The handler went to a full pool by itself, which is not the job's fault.
                 if not attempt.handler.atomic:
-                    attempt.revoked = attempt.revoked or "released"
+                    attempt.give_up("released")
                 raise
 
     def session(self, attempt: Attempt) -> Session | None:
@@ -143,7 +145,7 @@ class _FlaskHost(Host):
     def flush_after(self, job: Job) -> Iterator[None]:
         yield
         database = self.current_database()
-        if database and job._attempt.handler.atomic and (session := database.session()):
+        if database and current_attempt().handler.atomic and (session := database.session()):
             session.flush()
 
     def transaction(self, attempt: Attempt) -> Transaction | None:
@@ -163,8 +165,10 @@ class _JobAware(JobSession):
         attempt = current.get()
         if attempt is None or not attempt.handler.atomic:
             return bind
-        host = attempt.desk.registry.host
-        database = host.current_database() if isinstance(host, _FlaskHost) else None
+        integration = integration_of(attempt)
+        database = (
+            integration.current_database() if isinstance(integration, _FlaskIntegration) else None
+        )
         if database is None or bind.engine is not database.engine:
             return bind
         return job_connection(attempt, self) or bind
@@ -173,9 +177,9 @@ class _JobAware(JobSession):
         return _in_atomic_job()
 
 
-def _current_app(host: _FlaskHost) -> Flask | None:
+def _current_app(integration: _FlaskIntegration) -> Flask | None:
     app = current_app._get_current_object() if has_app_context() else None  # type: ignore[attr-defined]
-    return app if app is not None and app in host.databases else None
+    return app if app is not None and app in integration.databases else None
 
 
 def _in_atomic_job() -> bool:

@@ -14,11 +14,13 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, Engine, NullPool, Select, create_engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction
 
-from iii_pgqueue.attempt import Attempt, Transaction, current_job
+from iii_pgqueue.attempt import Attempt, Transaction
+from iii_pgqueue.attempt.job import current_attempt
+from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.attempt.transaction import ENDED, DriverTransaction
+from iii_pgqueue.db.call import Call
 from iii_pgqueue.errors import DatabaseUnavailable, TransactionError
-from iii_pgqueue.steps import Blocking, Op, run
-from iii_pgqueue.store.call import Call
+from iii_pgqueue.sync_async import Blocking, Op, run
 
 __all__ = ["session"]
 
@@ -26,7 +28,7 @@ _SAVEPOINT = re.compile(r"(RELEASE |ROLLBACK TO |)SAVEPOINT (\S+)$")
 _WRITE = re.compile(r"\s*(insert|update|delete|merge)\b", re.IGNORECASE)
 _FUNCTION_CALL = re.compile(r'[\w"]\(')
 
-_lent: ContextVar[Any] = ContextVar("iii_lent_connection")
+_job_driver: ContextVar[Any] = ContextVar("iii_lent_connection")
 _bindings: WeakKeyDictionary[Transaction, _Binding] = WeakKeyDictionary()
 
 
@@ -35,9 +37,9 @@ def session() -> Session:
 
     Its `commit()` and `rollback()` end only a savepoint.
     """
-    attempt = current_job()._attempt
+    attempt = current_attempt()
     # Two sessions would end each other's savepoints, so a framework's own is shared.
-    shared: Session | None = attempt.desk.registry.host.session(attempt)
+    shared: Session | None = integration_of(attempt).session(attempt)
     if shared is not None:
         return shared
     binding = _binding(attempt)
@@ -49,14 +51,14 @@ def session() -> Session:
     return binding.session
 
 
-def job_connection(attempt: Attempt, tenant: Session) -> Connection | None:
+def job_connection(attempt: Attempt, session: Session) -> Connection | None:
     """The connection that puts a session in the job's transaction, unless that has ended."""
     binding = _bindings.get(attempt.transaction) if attempt.transaction else None
     if binding is None:
-        if attempt.ended:
+        if attempt.state != "running":
             return None
         binding = _binding(attempt)
-    binding.admit(tenant)
+    binding.admit(session)
     return binding.connection
 
 
@@ -159,13 +161,13 @@ class _Binding:
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
-        self._tenants = transaction.tenants = transaction.tenants or ExitStack()
+        self._borrowers = transaction.borrowers = transaction.borrowers or ExitStack()
         self._admitted: set[Session] = set()
         self.session: Session | None = None
         owner = transaction.owner
         self.connection = owner if isinstance(owner, Connection) else _wrap(transaction)
         self._writes = Writes(self.connection)
-        self._tenants.callback(self._leave)
+        self._borrowers.callback(self._leave)
         event.listen(self.connection, "rollback", self._on_rollback)
         transaction.around_call = self._placing_effects
 
@@ -174,7 +176,7 @@ class _Binding:
             self._admitted.add(session)
             session.join_transaction_mode = "create_savepoint"
             event.listen(session, "after_begin", self._on_begin)
-            self._tenants.enter_context(_committing(session))
+            self._borrowers.enter_context(_committing(session))
 
     def _on_begin(self, session: Session, began: SessionTransaction, on: Connection) -> None:
         if on is self.connection and not began.nested:
@@ -239,11 +241,11 @@ def _committing(session: Session) -> Iterator[None]:
 def _wrap(transaction: Transaction) -> Connection:
     """A SQLAlchemy connection over one that no engine made."""
     driver = transaction.connection()
-    token = _lent.set(driver)
+    token = _job_driver.set(driver)
     try:
         connection = _engine("psycopg" if hasattr(driver, "pgconn") else "psycopg2").connect()
     finally:
-        _lent.reset(token)
+        _job_driver.reset(token)
     connection.begin()
     return connection
 
@@ -252,7 +254,7 @@ def _wrap(transaction: Transaction) -> Connection:
 def _engine(driver: str) -> Engine:
     engine = create_engine(
         f"postgresql+{driver}://",
-        creator=_lent.get,
+        creator=_job_driver.get,
         poolclass=NullPool,
         pool_reset_on_return=None,
         use_native_hstore=False,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
-from iii_pgqueue.admin.wording import counted
-from iii_pgqueue.dashboard.visit import Visit
+from iii_pgqueue.dashboard.request import RequestContext
+from iii_pgqueue.db import jobs, queues
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
+from iii_pgqueue.operations.wording import counted
+from iii_pgqueue.sync_async import run
 
 # A URL carries only the key, so that a link can't put words on the page.
 _NOTICES = {
@@ -20,31 +20,31 @@ _NOTICES = {
 }
 
 
-def notice(visit: Visit) -> str | None:
-    words = _NOTICES.get(visit.request.args.get("done", ""))
-    return words and words.format(counted(visit.request.args.get("count", 0, int), "job"))
+def notice(context: RequestContext) -> str | None:
+    words = _NOTICES.get(context.request.args.get("done", ""))
+    return words and words.format(counted(context.request.args.get("count", 0, int), "job"))
 
 
-def switch(visit: Visit, action: Literal["pause", "resume"]) -> str:
-    queue = visit.text("queue") or ""
-    run(jobs.set_paused(visit.pool, queue, action == "pause", visit.actor))
-    if visit.text("from") == "queue":
-        return visit.url("queue", queue=queue, done=action)
-    return visit.url(done=action)
+def switch(context: RequestContext, action: Literal["pause", "resume"]) -> str:
+    queue = context.text("queue") or ""
+    run(queues.set_paused(context.pool, queue, action == "pause", context.actor))
+    if context.text("from") == "queue":
+        return context.url("queue", queue=queue, done=action)
+    return context.url(done=action)
 
 
-def resolve(visit: Visit, action: Literal["redrive", "discard"]) -> str:
-    wanted = visit.filter()
+def resolve(context: RequestContext, action: Literal["redrive", "discard"]) -> str:
+    wanted = context.filter()
     if all(value is None for value in wanted.values()):
         raise InvalidInput(f"say which dead letters to {action}")
-    count = run(jobs.resolve_dead(visit.pool, action, actor=visit.actor, **wanted))
+    count = run(jobs.resolve_dead(context.pool, action, actor=context.actor, **wanted))
     page = f"jobs/{wanted['ids'][0]}" if wanted["ids"] else "dead"
-    return visit.url(page, done=action, count=count)
+    return context.url(page, done=action, count=count)
 
 
-def cancel(visit: Visit) -> str:
-    receipt = visit.receipt("id")
+def cancel(context: RequestContext) -> str:
+    receipt = context.receipt("id")
     if receipt is None:
         raise InvalidInput("say which job to cancel")
-    done = run(jobs.cancel(visit.pool, receipt, bool(visit.text("running")), visit.actor))
-    return visit.url(f"jobs/{receipt}", done="cancel", count=int(done))
+    done = run(jobs.cancel(context.pool, receipt, bool(context.text("running")), context.actor))
+    return context.url(f"jobs/{receipt}", done="cancel", count=int(done))

@@ -13,12 +13,12 @@ from werkzeug.exceptions import Forbidden, HTTPException
 from werkzeug.routing import Map, Rule
 from werkzeug.utils import redirect
 
-from iii_pgqueue.admin import wording
-from iii_pgqueue.admin.cache import Cache
 from iii_pgqueue.dashboard import actions, csrf, pages
-from iii_pgqueue.dashboard.visit import Visit
+from iii_pgqueue.dashboard.request import RequestContext
+from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.errors import IIIError, InvalidInput
-from iii_pgqueue.store.pool import Pool
+from iii_pgqueue.operations import wording
+from iii_pgqueue.operations.cache import Cache
 
 _HERE = Path(__file__).parent
 _ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -94,37 +94,39 @@ class Dashboard:
 
     def _dispatch(self, request: Request, path: str, actor: str) -> Response:
         root = quote(request.root_path + request.path.removesuffix(path))
-        visit = Visit(request, root, actor, self._pool(), self._cache)
+        context = RequestContext(request, root, actor, self._pool(), self._cache)
         try:
             view, arguments = _routes.match(f"/{path}", request.method)
             if request.method != "POST":
-                return self._page(visit, view.__name__, view(visit, **arguments))
+                return self._page(context, view.__name__, view(context, **arguments))
             csrf.check(request)
-            if not self._basics(visit)["writable"]:
+            if not self._basics(context)["writable"]:
                 raise Forbidden("This dashboard is read-only.")
-            return redirect(view(visit, **arguments), 303)
+            return redirect(view(context, **arguments), 303)
         except HTTPException as error:
             if isinstance(error.response, Response):
                 return error.response
             status, message = error.code or 500, error.description
         except IIIError as error:
             status, message = 400 if isinstance(error, InvalidInput) else 503, str(error)
-        return _render(visit, "error", {"status": status, "message": message}, status)
+        return _render(context, "error", {"status": status, "message": message}, status)
 
-    def _basics(self, visit: Visit) -> dict[str, Any]:
-        basics = visit.read(visit.reports.basics)
+    def _basics(self, context: RequestContext) -> dict[str, Any]:
+        basics = context.read(context.reports.basics)
         return basics | {"writable": basics["writable"] and not self._read_only}
 
-    def _page(self, visit: Visit, name: str, context: pages.Context) -> Response:
-        token = csrf.token(visit.request)
-        shared = {"basics": self._basics(visit), "csrf": token, "notice": actions.notice(visit)}
-        response = _render(visit, name, context | shared)
-        csrf.remember(response, visit.request, token, visit.root)
+    def _page(self, context: RequestContext, name: str, values: pages.Context) -> Response:
+        token = csrf.token(context.request)
+        shared = {"basics": self._basics(context), "csrf": token, "notice": actions.notice(context)}
+        response = _render(context, name, values | shared)
+        csrf.remember(response, context.request, token, context.root)
         return response
 
 
-def _render(visit: Visit, name: str, context: pages.Context, status: int = 200) -> Response:
-    args = {k: v for k, v in visit.request.args.items() if v or k == "cause"}
+def _render(
+    context: RequestContext, name: str, values: pages.Context, status: int = 200
+) -> Response:
+    args = {k: v for k, v in context.request.args.items() if v or k == "cause"}
     template = _templates.get_template(f"{name}.html")
-    page = template.render(context, visit=visit, url=visit.url, args=args)
+    page = template.render(values, context=context, url=context.url, args=args)
     return Response(page, status, mimetype="text/html")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from iii_pgqueue.admin.wording import duration
-from iii_pgqueue.store.reports import Row
+from iii_pgqueue.db.reports import Row
+from iii_pgqueue.operations.wording import duration
 
 MINUTES = 60
 

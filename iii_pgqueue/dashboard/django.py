@@ -14,7 +14,7 @@ from django.views.decorators.csrf import csrf_exempt
 from iii_pgqueue.contrib.django import iii
 from iii_pgqueue.dashboard.app import Dashboard
 
-_dashboard = Dashboard(lambda: iii._router.pool)
+_dashboard = Dashboard(lambda: iii.internals.router.pool)
 
 
 @csrf_exempt  # the dashboard checks a token of its own

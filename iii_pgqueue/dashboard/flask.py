@@ -27,7 +27,7 @@ def mount(
         raise ConfigError("authorize must be a function that returns the user's name, or None")
     if "iii" not in app.extensions:
         raise ConfigError("call iii_pgqueue.contrib.flask.init_app before mounting the dashboard")
-    dashboard = Dashboard(lambda: app.extensions["iii"]._router.pool, read_only)
+    dashboard = Dashboard(lambda: app.extensions["iii"].internals.router.pool, read_only)
 
     def view(path: str = "") -> Response:
         user = app.ensure_sync(authorize)()

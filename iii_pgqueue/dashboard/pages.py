@@ -9,77 +9,77 @@ from typing import Any, TypeAlias
 from werkzeug.exceptions import NotFound, abort
 from werkzeug.utils import redirect
 
-from iii_pgqueue import receipts
-from iii_pgqueue.admin.explain import job_reasons, queue_troubles
-from iii_pgqueue.admin.wording import quoted
 from iii_pgqueue.cron import Cron
 from iii_pgqueue.dashboard.charts import MINUTES, charts
-from iii_pgqueue.dashboard.visit import Visit
+from iii_pgqueue.dashboard.request import RequestContext
+from iii_pgqueue.db import receipts
+from iii_pgqueue.db.jobs import STATUSES
+from iii_pgqueue.db.reports import GROUPED_DEAD_LETTERS, Row
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.store.jobs import STATUSES
-from iii_pgqueue.store.reports import GROUPED_DEAD_LETTERS, Row
+from iii_pgqueue.operations.explain import job_reasons, queue_troubles
+from iii_pgqueue.operations.wording import quoted
 
 Context: TypeAlias = dict[str, Any]
 
 _PAGE = 50
 _WIDTH = 160
-_PATIENCE_SECONDS = 0.3
+_SEARCH_SECONDS = 0.3
 
 
-def queues(visit: Visit) -> Context:
-    rows = visit.read(visit.reports.queues)
-    return _overview(visit, rows, None)
+def queues(context: RequestContext) -> Context:
+    rows = context.read(context.reports.queues)
+    return _overview(context, rows, None)
 
 
-def queue(visit: Visit) -> Context:
-    name = visit.text("queue") or ""
-    rows = [row for row in visit.read(visit.reports.queues) if row["queue"] == name]
+def queue(context: RequestContext) -> Context:
+    name = context.text("queue") or ""
+    rows = [row for row in context.read(context.reports.queues) if row["queue"] == name]
     if not rows:
         raise NotFound(f"There is no queue {quoted(name)}.")
-    return _overview(visit, rows, name) | {"queue": rows[0]}
+    return _overview(context, rows, name) | {"queue": rows[0]}
 
 
-def _overview(visit: Visit, rows: list[Row], only: str | None) -> Context:
+def _overview(context: RequestContext, rows: list[Row], only: str | None) -> Context:
     return {
         "queues": rows,
         "troubles": [(row["queue"], *each) for row in rows for each in queue_troubles(row).items()],
-        "charts": charts(visit.read(visit.reports.history, MINUTES, only)),
+        "charts": charts(context.read(context.reports.history, MINUTES, only)),
     }
 
 
-def jobs(visit: Visit) -> Context:
-    if receipt := visit.receipt("id"):
-        abort(redirect(visit.url(f"jobs/{receipt}")))
-    wanted, before = visit.filter(), visit.receipt("before")
-    search = visit.reports.search
-    page = visit.read(search, wanted, _PAGE, before, width=_WIDTH, patience=_PATIENCE_SECONDS)
+def jobs(context: RequestContext) -> Context:
+    if receipt := context.receipt("id"):
+        abort(redirect(context.url(f"jobs/{receipt}")))
+    wanted, before = context.filter(), context.receipt("before")
+    search = context.reports.search
+    page = context.read(search, wanted, _PAGE, before, width=_WIDTH, seconds=_SEARCH_SECONDS)
     return {"page": page, "statuses": STATUSES, "cut_short": page.next and len(page.jobs) < _PAGE}
 
 
-def job(visit: Visit, receipt: str) -> Context:
-    story = visit.read(visit.reports.story, receipts.parse(receipt))
-    if story is None:
+def job(context: RequestContext, receipt: str) -> Context:
+    details = context.read(context.reports.details, receipts.parse(receipt))
+    if details is None:
         raise NotFound(f"There is no job {receipt}. A finished one may have expired.")
-    return story | {"reasons": job_reasons(story)}
+    return details | {"reasons": job_reasons(details)}
 
 
-def dead(visit: Visit) -> Context:
-    groups = visit.read(visit.reports.dead_groups, visit.filter())
+def dead(context: RequestContext) -> Context:
+    groups = context.read(context.reports.dead_groups, context.filter())
     total = sum(group["jobs"] for group in groups)
     return {"groups": groups, "total": total, "partial": total == GROUPED_DEAD_LETTERS}
 
 
-def confirm(visit: Visit, action: str) -> Context:
-    count, wanted = visit.reports.dead_count(visit.filter())
+def confirm(context: RequestContext, action: str) -> Context:
+    count, wanted = context.reports.dead_count(context.filter())
     return {"action": action, "count": count, "until": wanted["until"]}
 
 
-def workers(visit: Visit) -> Context:
-    return {"workers": visit.read(visit.reports.workers)}
+def workers(context: RequestContext) -> Context:
+    return {"workers": context.read(context.reports.workers)}
 
 
-def schedules(visit: Visit) -> Context:
-    rows = visit.read(visit.reports.schedules)
+def schedules(context: RequestContext) -> Context:
+    rows = context.read(context.reports.schedules)
     return {"schedules": [row | {"next_tick": _next_tick(row)} for row in rows]}
 
 
@@ -93,6 +93,6 @@ def _next_tick(schedule: Row) -> str | None:
     return tick.isoformat() if tick else None
 
 
-def audit(visit: Visit) -> Context:
-    entries = visit.read(visit.reports.audit, _PAGE + 1, visit.number("before"))
+def audit(context: RequestContext) -> Context:
+    entries = context.read(context.reports.audit, _PAGE + 1, context.number("before"))
     return {"entries": entries[:_PAGE], "more": len(entries) > _PAGE}

@@ -10,7 +10,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from werkzeug import Request, Response
 
 from iii_pgqueue.dashboard.app import Dashboard
-from iii_pgqueue.store.call import os_user
+from iii_pgqueue.db.call import os_user
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from iii_pgqueue import codec
-from iii_pgqueue.client import Client
-from iii_pgqueue.steps import run
-from iii_pgqueue.store.call import Call
-from iii_pgqueue.store.jobs import JobRecord
+from iii_pgqueue.client.client import Client
+from iii_pgqueue.db import testing
+from iii_pgqueue.db.jobs import JobRecord
+from iii_pgqueue.sync_async import run
 from iii_pgqueue.testing.inline import InlineWorker
 
 __all__ = ["drain", "enqueued", "reset"]
@@ -17,8 +17,7 @@ def enqueued(
 ) -> list[JobRecord]:
     """The jobs that wait to run, in the order in which they were enqueued."""
     name = None if function_id is None else codec.name(function_id, "function_id")
-    rows = codec.decode(run(iii._router.target(connection).call(Call("_enqueued", name))))
-    return [JobRecord.from_json(row) for row in rows]
+    return run(testing.enqueued(iii.internals.router.target(connection), name))
 
 
 def drain(
@@ -39,4 +38,4 @@ def drain(
 
 def reset(iii: Client, *, connection: object = None) -> None:
     """Delete every job, attempt and state key, and resume every queue."""
-    run(iii._router.target(connection).call(Call("_reset")))
+    run(testing.reset(iii.internals.router.target(connection)))

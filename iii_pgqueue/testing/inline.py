@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
-import socket
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -13,20 +10,19 @@ from typing import Any
 from psycopg.pq import TransactionStatus
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction, current, perform
-from iii_pgqueue.attempt.transaction import GUARD, UNGUARD, DriverTransaction
-from iii_pgqueue.client import Client
-from iii_pgqueue.codec import decode, dumps
+from iii_pgqueue.attempt.attempt import attempts_of
+from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.attempt.transaction import DriverTransaction
+from iii_pgqueue.client.client import Client
+from iii_pgqueue.db import attempts, exchange, jobs, queues, state, testing, workers
+from iii_pgqueue.db.attempts import GUARD, UNGUARD
+from iii_pgqueue.db.call import Call, Executor
+from iii_pgqueue.db.drivers import Borrowed, unwrap
+from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import ConfigError, IIIError, InvalidInput
-from iii_pgqueue.registry import Registry
-from iii_pgqueue.steps import Op, run
-from iii_pgqueue.store import exchange, jobs, state
-from iii_pgqueue.store.adapters import Borrowed, unwrap
-from iii_pgqueue.store.call import Call, Executor
-from iii_pgqueue.store.jobs import JobRecord
+from iii_pgqueue.sync_async import Op, run
 from iii_pgqueue.worker.cursor import Cursor
 from iii_pgqueue.worker.settings import new_id
-
-_LASTING = ("_set_step", "_set_progress")
 
 
 class _Savepoint(DriverTransaction):
@@ -47,7 +43,7 @@ class _Savepoint(DriverTransaction):
 
 
 class InlineWorker:
-    """It is also its attempts' `Desk`."""
+    """It is also its attempts' `AttemptContext`."""
 
     worker_name = "drain"
     stopping = False
@@ -55,13 +51,13 @@ class InlineWorker:
     def __init__(self, client: Client, connection: object) -> None:
         if current.get() is not None:
             raise InvalidInput("drain can't be called from a handler")
-        self.registry: Registry = client._registry
+        self.registry: Registry = client.internals.registry
         self.group_fields: Mapping[str, str | None] = {}
         self.caller: Context | None = copy_context()
         self._id = new_id()
-        self._handlers = list(self.registry.handlers.values())
+        self._handlers = self.registry.by_number()
         self._lasting: list[Call] = []
-        self._router = client._router
+        self._router = client.internals.router
         self._owner: object = None
         self._driver: Any = None
         target = self._router.target(connection)
@@ -78,16 +74,18 @@ class InlineWorker:
 
     def call(self, call: Call) -> Op[str | None]:
         answer = yield from self._target.call(call)
-        if call.routine in _LASTING:
+        if attempts.outlives_its_attempt(call):
             self._lasting.append(call)
         return answer
 
-    def read(self, place: state.Place) -> Op[str | None]:
-        return (yield from state.read(self, [place]))[0]
+    def read(self, key: state.StateKey) -> Op[str | None]:
+        return (yield from state.read(self, [key]))[0]
 
     def transaction(self, attempt: Attempt) -> Transaction:
         if self._driver is None:
-            return self.registry.host.transaction(attempt) or PooledTransaction(self._router.pool)
+            return self.registry.integration.transaction(attempt) or PooledTransaction(
+                self._router.pool
+            )
         idle = self._driver.info.transaction_status == TransactionStatus.IDLE
         return (DriverTransaction if idle else _Savepoint)(self._driver, self._owner)
 
@@ -109,7 +107,7 @@ class InlineWorker:
                 if raise_errors and attempt.error and outcome not in ("snoozed", "released"):
                     raise attempt.error
         finally:
-            self._ask("_retire", self._id, None)
+            run(workers.remove(self, self._id))
             self._on_session("expire_all")
         found = (run(jobs.find(self, receipt)) for receipt in dict.fromkeys(ran))
         return [job for job in found if job is not None]
@@ -119,55 +117,39 @@ class InlineWorker:
         if hasattr(self._source, "expire_all"):
             getattr(self._source, method)()
 
-    def _ask(self, routine: str, *arguments: str | None) -> Any:
-        return decode(run(self.call(Call(routine, *arguments))))
-
     def _register(self) -> None:
-        self.group_fields = self._ask("_group_fields")
-        worker = {
-            "id": self._id,
-            "keeper": self._id,
-            "name": self.worker_name,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "queues": list(self.group_fields),
-            "functions": [handler.id for handler in self._handlers],
-            "schedules": [],
-        }
-        self._ask("_register", dumps(worker))
+        self.group_fields = run(queues.group_fields(self))
+        functions = [handler.id for handler in self._handlers.values()]
+        me = workers.Declaration(
+            self._id, self._id, self.worker_name, list(self.group_fields), functions
+        )
+        run(workers.declare(self, me, joining=True))
 
     def _attempts(self, scheduled: bool, snoozed: set[str]) -> Iterator[Attempt]:
         while True:
-            claims = map(self._claim, self._ask("_drain_queues", self._id))
+            claims = map(self._claim, run(testing.queues_with_work(self, self._id)))
             if attempt := next(filter(None, claims), None):
                 yield attempt
-            elif not self._ask(
-                "_drain_skip_wait", self._id, str(scheduled), f"{{{','.join(snoozed)}}}"
-            ):
+            elif not run(testing.skip_wait(self, self._id, scheduled, snoozed)):
                 return
 
     def _claim(self, queue: str) -> Attempt | None:
-        lanes, lowest = Cursor().lanes()
-        want = dumps(exchange.Want(queue, 0, 1, 0, lanes, lowest, False))
+        want = exchange.Want(queue, 0, 1, 0, *Cursor().positions(), suspects_only=False)
         while True:
-            answer = run(self.call(Call("_drain_claim", self._id, want)))
-            summary, _, line = (answer or "").partition("\n")
-            claim = exchange.Claim(queue, self._id, *decode(summary))
-            if line:
-                receipt, place, number, extras, payload = line.split("\t")
-                handler = self._handlers[int(place) - 1]
-                return Attempt(self, claim, handler, receipt, number, extras, payload, math.inf)
+            claim = run(testing.claim(self, self._id, want))
+            if claim.jobs:
+                return attempts_of(claim, self, self._handlers, timed=False)[0]
             if claim.resume is None:
                 return None
 
     def _perform(self, attempt: Attempt) -> None:
         self._lasting.clear()
         # An empty context, as in a worker, so that a handler can't lean on the test's.
-        Context().run(run, perform(attempt))
-        if attempt.settled:
+        Context().run(run, perform(attempt, self.registry))
+        if attempt.state == "recorded":
             return
         if attempt.failure is None:
-            run(self.call(attempt.finish_call()))
+            run(self.call(attempt.complete_call()))
             return
         if self._driver is not None and attempt.transaction and attempt.revoked is None:
             # `once` and `progress` outlive an attempt, but here they shared its connection.
@@ -176,10 +158,6 @@ class InlineWorker:
         failure = attempt.failure
         if failure.outcome != "snoozed":
             failure = failure._replace(seconds=0.0)
-        run(
-            self.call(
-                Call("_fail", self._id, self.worker_name, *attempt.failure_arguments(failure))
-            )
-        )
+        run(attempts.end(self, attempt.attempt_id, failure))
         if isinstance(attempt.error, KeyboardInterrupt):
             raise attempt.error

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from iii_pgqueue.admin.cluster import Cluster
+    from iii_pgqueue.devdb.cluster import Cluster
 
 _TEMPLATE = "iii_template"
 _DATABASE = "iii_test"
@@ -16,8 +16,8 @@ _DATABASE = "iii_test"
 
 @pytest.fixture(scope="session")
 def _iii_cluster() -> Iterator[Cluster]:
-    from iii_pgqueue.admin.cluster import Cluster
-    from iii_pgqueue.admin.migrate import migrate
+    from iii_pgqueue.db.migrate import migrate
+    from iii_pgqueue.devdb.cluster import Cluster
 
     with Cluster({"fsync": "off"}) as cluster:
         migrate(cluster.create_database(_TEMPLATE))
@@ -31,8 +31,8 @@ def iii_database_url(_iii_cluster: Cluster, monkeypatch: pytest.MonkeyPatch) -> 
     It is also `$III_DATABASE_URL`. The URL is the same in each test, so a client that was made on
     import goes on working.
     """
-    from iii_pgqueue.admin.migrate import migrate
     from iii_pgqueue.config import load_config
+    from iii_pgqueue.db.migrate import migrate
 
     url = _iii_cluster.create_database(_DATABASE, _TEMPLATE)
     try:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from iii_pgqueue.errors import IIIError
-from iii_pgqueue.worker.keeper import Exit
+from iii_pgqueue.worker.heartbeat import Exit
 from iii_pgqueue.worker.watchdog import Deadline
 
 HURRY = signal.SIGUSR1

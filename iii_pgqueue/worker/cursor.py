@@ -7,13 +7,15 @@ A job may still appear behind that point, if its transaction commits late. But a
 has its id before it reads the clock for `run_at`, and each claim reports which ids are open. So
 for each open transaction the cursor knows the earliest `run_at` that it can have written, and
 goes back to that when it ends.
+
+Threads: the "exchange" thread owns it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 
-from iii_pgqueue.store.exchange import Claim, Position
+from iii_pgqueue.db.exchange import Claim, Position
 
 _NO_LOWEST = -(2**31)
 _MIN_REACH = 4
@@ -21,8 +23,8 @@ _MIN_REACH = 4
 
 class Cursor:
     def __init__(self) -> None:
-        self.settled = 0
-        """Every job numbered up to this has committed, or never will."""
+        self.visible_seq = 0
+        """Every job whose `seq` is up to this has committed, or never will."""
         self._candidate: tuple[int, int] | None = None  # a job number, and an id taken after it
         self._open: dict[int, int] = {}  # transaction: the earliest run_at that it can write
         self._began = 0
@@ -33,27 +35,27 @@ class Cursor:
     def rewind(self) -> None:
         """Look at the whole queue again."""
         self.since = 0
-        """Whatever became due before this is either taken or in a lane."""
-        self._lanes: dict[int, tuple[int, int]] = {}  # priority: where its backlog resumes
-        self._priorities: list[int] = []  # those of the lanes, rising
+        """Whatever became due before this is either taken, or after one of the positions."""
+        self._positions: dict[int, tuple[int, int]] = {}  # priority: where its backlog resumes
+        self._priorities: list[int] = []  # those of the positions, rising
 
-    def lanes(self) -> tuple[list[Position], int]:
-        """The highest lanes, and the lowest priority that a claim from them may take."""
+    def positions(self) -> tuple[list[Position], int]:
+        """The highest positions, and the lowest priority that a claim from them may take."""
         # The server reports arrivals only for other priorities, which keeps this one cheap.
         self._lower(0, (self.since, 0))
         sent = self._priorities[: -self._reach - 1 : -1]
-        self._lowest = sent[-1] if len(sent) < len(self._lanes) else _NO_LOWEST
-        return [(priority, *self._lanes[priority]) for priority in sent], self._lowest
+        self._lowest = sent[-1] if len(sent) < len(self._positions) else _NO_LOWEST
+        return [(priority, *self._positions[priority]) for priority in sent], self._lowest
 
     def advance(self, claim: Claim, began: int, newest: int | None) -> bool:
-        """Take in the answer to `lanes`. Returns whether jobs may be waiting that it missed."""
+        """Take in the answer to `positions`. Returns whether jobs may be waiting that it missed."""
         rewound = self._rewinds is not None and claim.rewinds != self._rewinds
         self._rewinds = claim.rewinds
         missed = False
         if claim.snapshot is not None:
-            self._move_lanes(claim)
+            self._move_positions(claim)
             missed = self._move_since(claim.snapshot, began, newest)
-            missed |= claim.last is None and bool(self._lanes)
+            missed |= claim.last is None and bool(self._positions)
             if claim.resume is not None:
                 self.since, missed = min(self.since, claim.resume), True
         if rewound:
@@ -61,21 +63,21 @@ class Cursor:
         return missed or rewound
 
     def _lower(self, priority: int, position: tuple[int, int]) -> None:
-        if priority not in self._lanes:
+        if priority not in self._positions:
             insort(self._priorities, priority)
-        self._lanes[priority] = min(self._lanes.get(priority, position), position)
+        self._positions[priority] = min(self._positions.get(priority, position), position)
 
-    def _move_lanes(self, claim: Claim) -> None:
+    def _move_positions(self, claim: Claim) -> None:
         for priority, run_at, seq in claim.arrivals or ():
             self._lower(priority, (run_at, seq))
         if claim.last is None:
             kept = bisect_left(self._priorities, self._lowest)
         else:
             kept = bisect_right(self._priorities, claim.last[0])
-            self._lanes[claim.last[0]] = claim.last[1], claim.last[2]
+            self._positions[claim.last[0]] = claim.last[1], claim.last[2]
         self._reach = max(2 * (len(self._priorities) - kept), _MIN_REACH)
         while len(self._priorities) > kept:
-            del self._lanes[self._priorities.pop()]
+            del self._positions[self._priorities.pop()]
 
     def _move_since(self, snapshot: str, began: int, newest: int | None) -> bool:
         own, _, xmax, listed = snapshot.split(":")
@@ -94,5 +96,5 @@ class Cursor:
 
         number, taken_after = self._candidate = self._candidate or (newest or 0, xid)
         if not now_open or min(now_open) > taken_after:
-            self.settled, self._candidate = number, None
+            self.visible_seq, self._candidate = number, None
         return missed

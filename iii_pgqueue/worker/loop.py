@@ -1,4 +1,7 @@
-"""The exchange loop: one call reports every attempt that has ended, and claims the next."""
+"""The exchange loop: one call reports every attempt that has ended, and claims the next.
+
+Threads: the "exchange" thread owns all of this. Others only put things in its inbox.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +14,22 @@ from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
-from iii_pgqueue.attempt.perform import failure_of
+from iii_pgqueue.attempt.attempt import attempts_of
+from iii_pgqueue.attempt.failure import failure_of
+from iii_pgqueue.db import exchange, workers
+from iii_pgqueue.db.call import LOCK_FAILURES, sqlstate_of
+from iii_pgqueue.db.exchange import Claim, Report, Want
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
-from iii_pgqueue.store import exchange
-from iii_pgqueue.store.call import LOCK_FAILURES, Call, sqlstate_of
-from iii_pgqueue.store.enqueue import NewJob
-from iii_pgqueue.store.exchange import Claim, Want
-from iii_pgqueue.store.state import Place
+from iii_pgqueue.sync_async import run
+from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.cursor import Cursor
-from iii_pgqueue.worker.desk import WorkerDesk
+from iii_pgqueue.worker.fallback import FallbackCompleter, log_failure
 from iii_pgqueue.worker.listener import EVERYTHING, Listener
 from iii_pgqueue.worker.membership import Membership
 from iii_pgqueue.worker.queue import Queue
 from iii_pgqueue.worker.runners import Tasks, Threads
 from iii_pgqueue.worker.service import Service
 from iii_pgqueue.worker.settings import Settings
-from iii_pgqueue.worker.stragglers import Stragglers, log_failure
 from iii_pgqueue.worker.watchdog import Watchdog
 
 _REPORT_BYTES = 16 * 2**20
@@ -40,9 +43,9 @@ log = logging.getLogger("iii_pgqueue.worker")
 
 
 class Loop:
-    def __init__(self, settings: Settings, desk: WorkerDesk, watchdog: Watchdog) -> None:
+    def __init__(self, settings: Settings, context: WorkerContext, watchdog: Watchdog) -> None:
         self._settings = settings
-        self._desk = desk
+        self._context = context
         self._watchdog = watchdog
         self._held = watchdog.held
         # Ended attempts, and the names of queues to look at.
@@ -55,11 +58,14 @@ class Loop:
         self._suspect_running = False
         self.finished = False
         """Whether a burst or solo worker has run out of work."""
-        self.member = Membership(settings, desk)
-        self.threads, self.tasks = Threads(self._inbox.put), Tasks(self._inbox.put)
-        self.stragglers = Stragglers(self._inbox.put)
+        self.member = Membership(settings, context)
+        self.threads, self.tasks = (
+            Threads(context.registry, self._inbox.put),
+            Tasks(context.registry, self._inbox.put),
+        )
+        self.fallback = FallbackCompleter(self._inbox.put)
         self.listener = Listener(settings.url, self._inbox.put)
-        self.service = Service("exchange", self._turn)
+        self.service = Service("exchange", self._run_once)
 
     def nudge(self) -> None:
         self._inbox.put(EVERYTHING)
@@ -71,7 +77,7 @@ class Loop:
             self._suspects_until = now + 5
             self.nudge()
 
-    def _turn(self) -> float:
+    def _run_once(self) -> float:
         try:
             if not self._joined:
                 self._rejoin()
@@ -84,7 +90,7 @@ class Loop:
             self.member.renew()
             self._joined = False
         except Exception:
-            self.member.link, self._joined = None, False
+            self.member.connection, self._joined = None, False
             raise
         return 0
 
@@ -97,7 +103,7 @@ class Loop:
         log.info("connected again")
 
     def _room(self, now: float) -> int:
-        if self._desk.stopping:
+        if self._context.stopping:
             return 0
         running = len(self._held) - len(self._ended)
         self._suspect_running &= running > 0
@@ -108,7 +114,7 @@ class Loop:
     def _collect(self) -> None:
         """Wait until there is something to report or to ask for."""
         now = time.monotonic()
-        if now >= self._refresh_at or self.member.version != self._desk.registry.version:
+        if now >= self._refresh_at or self.member.version != self._context.registry.version:
             self._refresh(now)
         queues = self._queues.values()
         room = self._room(now)
@@ -116,7 +122,7 @@ class Loop:
         if wait > 0 and not self._ended and self._inbox.empty():
             self.listener.update(
                 self.member.id,
-                (queue.name for queue in queues if queue.hungry and room),
+                (queue.name for queue in queues if queue.idle and room),
                 (queue.name for queue in queues if queue.blocked and room),
             )
             if not self._held:
@@ -155,7 +161,7 @@ class Loop:
             queue.due = 0.0
 
     def _refresh(self, now: float) -> None:
-        changed = self.member.version != self._desk.registry.version
+        changed = self.member.version != self._context.registry.version
         self.member.refresh()
         self._refresh_at = now + _REFRESH_SECONDS
         self._queues = {name: self._queues.get(name) or Queue(name) for name in self.member.queues}
@@ -173,50 +179,47 @@ class Loop:
                 self._suspects_until = now
                 self.nudge()
         elif self._settings.burst and not self.finished and not self._settings.solo:
-            if self.member.call(Call("_has_work", self.member.id)) == "true":
+            if run(workers.has_work(self.member.connected, self.member.id)):
                 return _BURST_POLL
             self._finish()
         return math.inf
 
     def _finish(self) -> None:
-        self.finished = self._desk.stopping = True
+        self.finished = self._context.stopping = True
         self._watchdog.alarm()
 
     def _exchange(self) -> None:
         member, queues, now = self.member, self._queues, time.monotonic()
         room = self._room(now)
-        report = _Report(self._ended, queues)
+        reported, report = self._take_ended()
         room = max(room - len(self._ended), 0)  # what did not fit in the report still holds slots
         wants = self._wants(room, now)
         if not wants:
             return
         assert member.epoch is not None
-        call = exchange.request(
-            *(member.id, member.epoch, wants, max(queues[w.queue].cursor.settled for w in wants)),
-            *(report.completed, report.results, report.writes, report.children),
-            [
-                attempt.failure_arguments(attempt.failure)
-                for attempt in report.failed
-                if attempt.failure
-            ],
-        )
+        visible_seq = max(queues[want.queue].cursor.visible_seq for want in wants)
         try:
-            text = member.call(call)
+            answer = run(
+                exchange.exchange(
+                    member.connected, member.id, member.epoch, report, wants, visible_seq
+                )
+            )
         except IIIError as error:
-            self._salvage(report, error)
+            self._salvage(reported, error)
             return
-        self._watchdog.release(report.attempts)
+        self._watchdog.release(reported)
 
-        answer = exchange.parse(text, member.id, wants)
         answered = time.monotonic()
-        for want, (claim, lines) in zip(wants, answer.claims, strict=True):
-            queues[want.queue].note(want, answer, claim, sum(map(len, lines)), now, answered)
-            if lines and not self.service.closed:  # else they are about to be handed back
+        for want, claim in zip(wants, answer.claims, strict=True):
+            queues[want.queue].note(want, answer, claim, now, answered)
+            if claim.jobs and not self.service.closed:  # else they are about to be handed back
                 self._suspect_running = want.suspects_only
-                self._start(claim, lines, answered)
-        for attempt, fate in zip(report.failed, answer.fates or (), strict=True):
-            log_failure(attempt, fate)
-        if self._desk.stopping and not self._held:
+                self._start(claim, answered)
+        if answer.fates:
+            failed = [each for each in reported if each.failure and each.state == "ended"]
+            for attempt, fate in zip(failed, answer.fates, strict=True):
+                log_failure(attempt, fate)
+        if self._context.stopping and not self._held:
             self._watchdog.alarm()
 
     def _wants(self, room: int, now: float) -> list[Want]:
@@ -225,77 +228,54 @@ class Loop:
         due.sort(key=attrgetter("served"))
         wants = []
         for place, queue in enumerate(due):
-            share = min(queue.appetite, -(-room // (len(due) - place)))
+            share = min(queue.wanted, -(-room // (len(due) - place)))
             room -= share
             wants.append(queue.want(share, now < self._suspects_until, now))
         return sorted(wants)
 
-    def _salvage(self, report: _Report, error: IIIError) -> None:
-        """The exchange failed as a whole, or its answer was lost."""
-        for attempt in report.attempts:
-            self._queues[attempt.claim.queue].running += 1
-        self._ended.extend(attempt for attempt in report.attempts if attempt.settled)
-        unsettled = [attempt for attempt in report.attempts if not attempt.settled]
-        self.stragglers.add(unsettled)
-        # With attempts in it, the fault may be one of theirs; the next call will tell.
-        blameless = not unsettled and sqlstate_of(error) not in LOCK_FAILURES
-        if blameless or isinstance(error, DatabaseUnavailable):
-            raise error
-
-    def _start(self, claim: Claim, lines: list[str], now: float) -> None:
-        desk, handlers = self._desk, self.member.handlers
-        claim.received = now
-        usual = now + claim.timeout_ms / 1000 if claim.timeout_ms else math.inf
-        earliest = usual
-        plain: list[Attempt] = []
-        awaited: list[Attempt] = []
-        for line in lines:
-            receipt, place, number, extras, payload = line.split("\t")
-            handler = handlers[place]
-            deadline = usual
-            if handler.timeout is not ...:
-                deadline = now + (handler.timeout or math.inf)
-                earliest = min(earliest, deadline)
-            attempt = Attempt(desk, claim, handler, receipt, number, extras, payload, deadline)
-            (awaited if handler.is_async else plain).append(attempt)
-        self._watchdog.hold(plain + awaited, earliest)
-        if plain:
-            self.threads.start(plain)
-        if awaited:
-            self.tasks.start(awaited)
-
-
-class _Report:
-    """Ended attempts, taken from the backlog, in the form that an exchange sends."""
-
-    def __init__(self, ended: deque[Attempt], queues: dict[str, Queue]) -> None:
-        self.attempts: list[Attempt] = []
-        self.failed: list[Attempt] = []
-        self.completed: list[str] = []
-        self.results: dict[str, str] = {}
-        self.writes: dict[Place, tuple[str | None, str | None]] = {}
-        self.children: list[NewJob] = []
-        size = 0
-        while ended and size < _REPORT_BYTES:
-            attempt = ended.popleft()
-            self.attempts.append(attempt)
-            queue = queues[attempt.claim.queue]
+    def _take_ended(self) -> tuple[list[Attempt], Report]:
+        """As many ended attempts as one exchange should carry, and what it says of them."""
+        taken, report, size = [], Report(), 0
+        while self._ended and size + report.effects.size < _REPORT_BYTES:
+            attempt = self._ended.popleft()
+            taken.append(attempt)
+            queue = self._queues[attempt.claim.queue]
             queue.running -= 1
             queue.due = 0.0
-            if attempt.settled:
+            if attempt.state == "recorded":
                 continue
             if attempt.revoked is not None and attempt.failure is None:
                 # Revoked as it returned. By now we may hold a new claim on the same job.
                 attempt.failure = failure_of(attempt, Revoked())
             if attempt.failure is not None:
-                self.failed.append(attempt)
+                report.failures.append((attempt.attempt_id, attempt.failure))
                 size += len(attempt.failure.detail or "")
                 continue
-            self.completed.append(attempt.id)
+            report.completed.append(attempt.id)
             if attempt.result is not None:
-                self.results[attempt.id] = attempt.result
+                report.results[attempt.id] = attempt.result
                 size += len(attempt.result)
-            if attempt.buffered:
-                self.writes.update(attempt.writes or ())
-                self.children += attempt.children or ()
-                size += attempt.buffered
+            if attempt.effects is not None:
+                report.effects.extend(attempt.effects)
+        return taken, report
+
+    def _salvage(self, reported: list[Attempt], error: IIIError) -> None:
+        """The exchange failed as a whole, or its answer was lost."""
+        for attempt in reported:
+            self._queues[attempt.claim.queue].running += 1
+        self._ended.extend(attempt for attempt in reported if attempt.state == "recorded")
+        unrecorded = [attempt for attempt in reported if attempt.state != "recorded"]
+        self.fallback.add(unrecorded)
+        # With attempts in it, the fault may be one of theirs; the next call will tell.
+        blameless = not unrecorded and sqlstate_of(error) not in LOCK_FAILURES
+        if blameless or isinstance(error, DatabaseUnavailable):
+            raise error
+
+    def _start(self, claim: Claim, now: float) -> None:
+        claim.received = now
+        started = attempts_of(claim, self._context, self.member.handlers)
+        self._watchdog.hold(started)
+        if plain := [attempt for attempt in started if not attempt.handler.is_async]:
+            self.threads.start(plain)
+        if len(plain) < len(started):
+            self.tasks.start([attempt for attempt in started if attempt.handler.is_async])

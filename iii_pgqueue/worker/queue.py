@@ -1,8 +1,8 @@
-"""When a worker next asks one queue for jobs, and for how many."""
+"""When a worker next asks one queue for jobs, and for how many. The "exchange" thread owns it."""
 
 from __future__ import annotations
 
-from iii_pgqueue.store.exchange import Answer, Claim, Want
+from iii_pgqueue.db.exchange import Answer, Claim, Want
 from iii_pgqueue.worker.cursor import Cursor
 
 _BATCH_BYTES = 8 * 2**20
@@ -19,7 +19,7 @@ class Queue:
         """When to ask, whatever room there is."""
         self.more = False
         """Whether to ask as soon as there is room."""
-        self.hungry = False
+        self.idle = False
         """Whether only a new job is lacking, so that a producer must wake us."""
         self.blocked = False
         """Whether other workers, or a limit, keep us from jobs that may be there."""
@@ -29,7 +29,7 @@ class Queue:
         self._got_at = self._busy_until = self._sweep_at = 0.0
 
     @property
-    def appetite(self) -> int:
+    def wanted(self) -> int:
         # At least one, so that the database notes that we wait, and tells us of a higher limit.
         return min(self.batch, max(self.concurrency - self.running, 1))
 
@@ -39,32 +39,33 @@ class Queue:
         if now >= self._sweep_at:
             # Finds what the cursor can't know of, such as a job that was locked as it passed.
             self.cursor.rewind()
-        lanes, lowest = self.cursor.lanes()
-        return Want(self.name, self.running, room, self.cursor.since, lanes, lowest, suspects_only)
+        positions, lowest = self.cursor.positions()
+        return Want(
+            self.name, self.running, room, self.cursor.since, positions, lowest, suspects_only
+        )
 
-    def note(
-        self, want: Want, answer: Answer, claim: Claim, size: int, asked: float, now: float
-    ) -> None:
-        """Take in the answer to `want`, whose jobs came to `size` bytes."""
+    def note(self, want: Want, answer: Answer, claim: Claim, asked: float, now: float) -> None:
+        """Take in the answer to `want`."""
+        got = len(claim.jobs)
         if not want.since:
             self._sweep_at = now + max(_SWEEP_SECONDS, 200 * (now - asked))
-        missed = self.cursor.advance(claim, answer.began, answer.newest)
-        self.running += claim.got
+        missed = self.cursor.advance(claim, answer.began, answer.newest_seq)
+        self.running += got
         self.concurrency = claim.concurrency
-        if claim.got:
+        if got:
             # Half the slots at a time, so that one half runs while the other is in the database.
             half = min(max(claim.concurrency // 2, 64), 500)
-            self.batch = max(min(half, _BATCH_BYTES * claim.got // size), 1)
+            self.batch = max(min(half, _BATCH_BYTES * got // claim.size), 1)
             if now - self._got_at < _BUSY_SECONDS:
                 self._busy_until = now + _BUSY_SECONDS
             self._got_at = now
 
-        self.blocked = claim.limited in ("concurrency", "rate")
-        self.more = claim.limited is None and (missed or claim.got == want.room)
-        self.hungry = claim.limited is None and not self.more
+        self.blocked = claim.limited in ("concurrency", "rate", "migration")
+        self.more = claim.limited is None and (missed or got == want.room)
+        self.idle = claim.limited is None and not self.more
         self.due = now + claim.poll_interval_ms / 1000
         if claim.wake_in is not None:
             self.due = min(self.due, now + claim.wake_in)
-        if self.hungry and now < self._busy_until:
+        if self.idle and now < self._busy_until:
             # Jobs are streaming in. Looking again shortly spares producers the NOTIFY.
-            self.hungry, self.due = False, min(self.due, self._busy_until)
+            self.idle, self.due = False, min(self.due, self._busy_until)

@@ -1,4 +1,7 @@
-"""Where handlers run: threads for `def`, and one event loop for `async def`."""
+"""Where handlers run: threads for `def`, and one event loop for `async def`.
+
+Threads: the "exchange" thread calls `start`, and the handler's own thread calls `done`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from functools import partial
 from typing import Any
 
 from iii_pgqueue.attempt import Attempt, perform
-from iii_pgqueue.steps import run, run_async
+from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.sync_async import run, run_async
 
 _IDLE_SECONDS = 60.0
 # A handler that never waits then ends without a turn of the loop.
@@ -29,7 +33,8 @@ class Threads:
     on; if not, the first has done the whole batch before the second gets the GIL.
     """
 
-    def __init__(self, done: Callable[[Attempt], object]) -> None:
+    def __init__(self, registry: Registry, done: Callable[[Attempt], object]) -> None:
+        self._registry = registry
         self._done = done
         self._waiting: deque[Attempt] = deque()
         self._idle: list[threading.Lock] = []
@@ -84,12 +89,13 @@ class Threads:
             if waiting and not self._waking:
                 self._wake_one()
             # An empty context, so that no variable leaks from one job to the next.
-            Context().run(run, perform(attempt))
+            Context().run(run, perform(attempt, self._registry))
             self._done(attempt)
 
 
 class Tasks:
-    def __init__(self, done: Callable[[Attempt], object]) -> None:
+    def __init__(self, registry: Registry, done: Callable[[Attempt], object]) -> None:
+        self._registry = registry
         self._done = done
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._work, name="iii-async", daemon=True)
@@ -135,6 +141,6 @@ class Tasks:
         assert task is not None
         # This also keeps the task alive, since its loop does not.
         attempt.on_revoke = partial(loop.call_soon_threadsafe, task.cancel)
-        await run_async(perform(attempt))
+        await run_async(perform(attempt, self._registry))
         attempt.on_revoke = None
         self._done(attempt)

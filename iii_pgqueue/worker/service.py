@@ -14,7 +14,7 @@ log = logging.getLogger("iii_pgqueue.worker")
 _QUIET_SECONDS = 30.0
 
 
-class Complaints:
+class ThrottledLog:
     """Logs a lasting fault now and then, not on every try."""
 
     def __init__(self, duty: str) -> None:
@@ -32,8 +32,8 @@ class Service:
     """Calls `turn` until it is closed. `turn` returns how long to wait before the next."""
 
     def __init__(self, duty: str, turn: Callable[[], float | None]) -> None:
-        self._turn = turn
-        self._complaints = Complaints(duty)
+        self._run_once = turn
+        self._error_log = ThrottledLog(duty)
         self._wake = threading.Event()
         self.closed = False
         self._thread = threading.Thread(target=self._work, name=f"iii-{duty}", daemon=True)
@@ -60,10 +60,10 @@ class Service:
             if self.closed:
                 return
             try:
-                pause = self._turn()
+                pause = self._run_once()
             except Exception as error:
                 if not self.closed:
-                    self._complaints.add(error)
+                    self._error_log.add(error)
                 time.sleep(retry)
                 retry = min(retry * 2, 1.0)
             else:

@@ -15,7 +15,7 @@ GRACE_SECONDS = 25.0
 
 
 def new_id() -> str:
-    """For a worker or a keeper. It fits a double, so any JSON reader keeps it whole."""
+    """For a worker or a supervisor. It fits a double, so any JSON reader keeps it whole."""
     return str(secrets.randbits(53))
 
 
@@ -29,7 +29,7 @@ class Settings:
     burst: bool = False
     max_running: int = MAX_RUNNING
     grace: float = GRACE_SECONDS
-    keeper: str = field(default_factory=new_id)
+    supervisor: str = field(default_factory=new_id)
     solo: bool = False
     """Run only suspects, one at a time, and leave when there are none."""
 

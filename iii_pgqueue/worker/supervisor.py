@@ -16,11 +16,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
-from iii_pgqueue.registry import Registry
 from iii_pgqueue.worker.child import HURRY, Child
-from iii_pgqueue.worker.keeper import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Keeper
-from iii_pgqueue.worker.service import Complaints
+from iii_pgqueue.worker.heartbeat import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Heartbeat
+from iii_pgqueue.worker.service import ThrottledLog
 from iii_pgqueue.worker.settings import GRACE_SECONDS, Settings, new_id
 from iii_pgqueue.worker.watchdog import STUCK_SECONDS
 from iii_pgqueue.worker.worker import Worker
@@ -56,8 +56,8 @@ class Supervisor:
         self._children: list[Child] = []
         self._exits: dict[int, Exit] = {}
         self._sidecar_at = dict.fromkeys(self._sidecars, 0.0)
-        self._keeper: Keeper | None = None
-        self._complaints = Complaints("heartbeat")
+        self._heartbeat: Heartbeat | None = None
+        self._error_log = ThrottledLog("heartbeat")
         self._kill_at = math.inf
         self._beat_at = self._spawn_at = 0.0
         self._early_deaths = 0
@@ -101,11 +101,11 @@ class Supervisor:
         self._kill_at = time.monotonic() + SIGN_OFF_SECONDS
         signal.setitimer(signal.ITIMER_REAL, SIGN_OFF_SECONDS)
         self._beat()
-        while self._keeper and self._exits and time.monotonic() < self._kill_at - 0.2:
+        while self._heartbeat and self._exits and time.monotonic() < self._kill_at - 0.2:
             time.sleep(0.1)
             self._beat()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if self._keeper and self._exits:
+        if self._heartbeat and self._exits:
             log.warning(NOT_SIGNED_OFF)
 
     def _working(self) -> list[Child]:
@@ -129,7 +129,7 @@ class Supervisor:
         now = time.monotonic()
         for child in list(self._children):
             end = child.poll()
-            if self._keeper is None and "ready" in child.said:
+            if self._heartbeat is None and "ready" in child.said:
                 self._on_ready(child.said["ready"])
             if end is not None:
                 self._children.remove(child)
@@ -142,7 +142,7 @@ class Supervisor:
                 child.signal(signal.SIGKILL)
 
     def _on_ready(self, url: str) -> None:
-        self.url, self._keeper, self._beat_at = url, Keeper(url, self.id), 0.0
+        self.url, self._heartbeat, self._beat_at = url, Heartbeat(url, self.id), 0.0
         for child in self._children:
             if child.role in self._sidecars:
                 child.said["done"], self._sidecar_at[child.role] = "", 0.0
@@ -162,7 +162,7 @@ class Supervisor:
         cause = child.said.get("failed", end.cause)
         if "ready" in child.said:
             log.error("%s process %d died: %s", child.role, child.pid, cause)
-        elif self._keeper is None:
+        elif self._heartbeat is None:
             self._failure = child.said.get("failed") or f"the worker did not start: {cause}"
             self._on_signal()
         else:
@@ -174,17 +174,17 @@ class Supervisor:
         self._spawn_at = child.born + min(0.05 * 2**self._early_deaths, longest)
 
     def _beat(self) -> None:
-        self._beat_at = time.monotonic() + (self._keeper.interval if self._keeper else 1.0)
-        if self._keeper is None:
+        self._beat_at = time.monotonic() + (self._heartbeat.interval if self._heartbeat else 1.0)
+        if self._heartbeat is None:
             return
         alive = [child.pid for child in self._children if not child.frozen]
         try:
             self._calling = True
-            suspects = self._keeper.beat(alive, self._exits, reap=not self._stopping)
+            suspects = self._heartbeat.beat(alive, self._exits, reap=not self._stopping)
             self._calling = False
         except IIIError as error:
             self._calling = False
-            self._complaints.add(error)
+            self._error_log.add(error)
             return
         self._exits.clear()
         solos = [child for child in self._children if child.role == "solo"]
@@ -222,7 +222,7 @@ class Supervisor:
         """The life of a worker process."""
         atexit._clear()  # those are the supervisor's
         settings, registry = self._load()
-        settings = replace(settings, keeper=self.id, grace=self._grace, solo=solo)
+        settings = replace(settings, supervisor=self.id, grace=self._grace, solo=solo)
         worker = Worker(settings, registry, child.deadline, partial(child.say, "retiring"))
         signal.signal(signal.SIGTERM, lambda *_: worker.stop())
         signal.signal(HURRY, lambda *_: worker.stop(grace=0))

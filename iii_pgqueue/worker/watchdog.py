@@ -1,4 +1,8 @@
-"""Timeouts and cancellation. Looking for them never waits for the database."""
+"""Timeouts and cancellation. Looking for them never waits for the database.
+
+Threads: the "exchange" thread holds and releases attempts, the main one watches their deadlines,
+and the "watchdog" thread tells the database what was revoked.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,9 @@ from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
-from iii_pgqueue.codec import decode
-from iii_pgqueue.steps import run
-from iii_pgqueue.store.call import Call
-from iii_pgqueue.worker.desk import WorkerDesk
+from iii_pgqueue.db import attempts as db_attempts
+from iii_pgqueue.sync_async import run
+from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.service import Service
 
 STUCK_SECONDS = 5.0
@@ -52,19 +55,20 @@ class Deadline:
 
 
 class Watchdog:
-    def __init__(self, desk: WorkerDesk, deadline: Deadline) -> None:
+    def __init__(self, context: WorkerContext, deadline: Deadline) -> None:
         self.held: set[Attempt] = set()
         """Every attempt whose end the database has yet to confirm."""
-        self._desk = desk
+        self._context = context
         self._deadline = deadline
         self._lock = threading.Lock()
         self._alarm: SimpleQueue[None] = SimpleQueue()
         self._revoked: deque[Attempt] = deque()
         self._seen: set[Attempt] = set()
         self._urgent = False
-        self.errands = Service("watchdog", self._run_errands)
+        self.service = Service("watchdog", self._tell_database)
 
-    def hold(self, attempts: list[Attempt], earliest: float) -> None:
+    def hold(self, attempts: list[Attempt]) -> None:
+        earliest = min(map(_deadline_of, attempts))
         with self._lock:
             self.held.update(attempts)
             self._deadline.alone = len(self.held) == 1
@@ -94,7 +98,7 @@ class Watchdog:
         stuck, now, earliest = None, time.monotonic(), math.inf
         with self._lock:
             for attempt in list(self.held):
-                if attempt.ended:
+                if attempt.state != "running":
                     continue
                 if attempt.revoked is None and now >= attempt.deadline:
                     self._revoke(attempt, "timed_out")
@@ -116,35 +120,38 @@ class Watchdog:
 
     def check_cancels(self) -> None:
         self._urgent = True
-        self.errands.wake()
+        self.service.wake()
 
     def _revoke(self, attempt: Attempt, outcome: str) -> None:
         attempt.revoke(outcome)
-        if attempt.revoked == outcome:
+        if attempt.revoked is not None and attempt.revoked.outcome == outcome:
             self._revoked.append(attempt)
-            self.errands.wake()
+            self.service.wake()
 
-    def _run_errands(self) -> float:
+    def _tell_database(self) -> float:
         self._find_cancelled()
         while self._revoked:
             attempt = self._revoked[0]
-            who = attempt.claim.worker, attempt.id, attempt.claim.moment
-            run(self._desk.call(Call("_revoke", *who, attempt.revoked)))
+            assert attempt.revoked is not None
+            run(db_attempts.revoke(self._context, attempt.attempt_id, attempt.revoked.outcome))
             self._revoked.popleft()
         return _CANCEL_POLL
 
     def _find_cancelled(self) -> None:
         """Ask when told to, and, in case that word is lost, about attempts that run long."""
         urgent, self._urgent = self._urgent, False
-        running = {each for each in list(self.held) if not each.ended and each.revoked is None}
+        running = {
+            each for each in list(self.held) if each.state == "running" and each.revoked is None
+        }
         asked = {each.id: each for each in (running if urgent else running & self._seen)}
         self._seen = running
         if asked:
             worker = next(iter(asked.values())).claim.worker
-            call = Call("_cancelled_among", worker, f"{{{','.join(asked)}}}")
-            for receipt in decode(run(self._desk.call(call))):
+            for receipt in run(db_attempts.cancelled_among(self._context, worker, asked)):
                 self._revoke(asked[receipt], "cancelled")
 
 
 def _is_stuck(attempt: Attempt) -> bool:
-    return not attempt.ended and time.monotonic() > attempt.revoked_at + STUCK_SECONDS
+    if attempt.state != "running" or attempt.revoked is None:
+        return False
+    return time.monotonic() > attempt.revoked.at + STUCK_SECONDS

@@ -1,4 +1,7 @@
-"""One process's worker: it starts the threads, watches the attempts, and stops."""
+"""One process's worker: it starts the threads, watches the attempts, and stops.
+
+Threads: the one that calls `wait` owns it. Any other, or a signal handler, may call `stop`.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from iii_pgqueue.logger import job_fields
-from iii_pgqueue.registry import Registry
-from iii_pgqueue.steps import run
-from iii_pgqueue.store.call import Call
-from iii_pgqueue.worker.desk import WorkerDesk
-from iii_pgqueue.worker.keeper import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Keeper
+from iii_pgqueue.attempt.log import job_fields
+from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.db import upkeep
+from iii_pgqueue.sync_async import run
+from iii_pgqueue.worker.context import WorkerContext
+from iii_pgqueue.worker.heartbeat import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Heartbeat
 from iii_pgqueue.worker.loop import Loop
 from iii_pgqueue.worker.scheduler import Scheduler
 from iii_pgqueue.worker.service import Service
@@ -39,13 +42,13 @@ class Worker:
     ) -> None:
         self._settings = settings
         self._on_stuck = on_stuck
-        self._desk = desk = WorkerDesk(settings.url, registry, settings.worker_name)
-        self._watchdog = Watchdog(desk, deadline or Deadline())
-        self._loop = loop = Loop(settings, desk, self._watchdog)
-        self._scheduler = Scheduler(desk)
+        self._context = context = WorkerContext(settings.url, registry, settings.worker_name)
+        self._watchdog = Watchdog(context, deadline or Deadline())
+        self._loop = loop = Loop(settings, context, self._watchdog)
+        self._scheduler = Scheduler(context)
         self._services = [
-            *(loop.service, loop.listener.service, loop.stragglers.service),
-            *(desk.reader, self._watchdog.errands),
+            *(loop.service, loop.listener.service, loop.fallback.service),
+            *(context.reader, self._watchdog.service),
         ]
         if not settings.solo:
             self._services += [self._scheduler.service, Service("upkeep", self._purge)]
@@ -57,7 +60,7 @@ class Worker:
         if not self._settings.solo:
             self._scheduler.turn()  # a burst must not end before a missed tick is enqueued
             queues = ", ".join(self._loop.member.queues)
-            log.info("worker %s is ready, on %s", self._desk.worker_name, queues)
+            log.info("worker %s is ready, on %s", self._context.worker_name, queues)
 
     def start(self) -> None:
         for service in self._services:
@@ -65,7 +68,7 @@ class Worker:
 
     def stop(self, grace: float | None = None) -> None:
         """Stop claiming, and leave within the grace. Safe in a signal handler."""
-        self._desk.stopping = True
+        self._context.stopping = True
         wait = self._settings.grace if grace is None else grace
         self._leave_at = min(self._leave_at, time.monotonic() + wait)
         self._watchdog.alarm()
@@ -73,7 +76,7 @@ class Worker:
 
     @property
     def stopping(self) -> bool:
-        return self._desk.stopping
+        return self._context.stopping
 
     @property
     def finished(self) -> bool:
@@ -90,8 +93,8 @@ class Worker:
         try:
             while not self._may_leave():
                 stuck = self._watchdog.watch(min(_TICK_SECONDS, self._leave_at - time.monotonic()))
-                self._desk.pool.trim()
-                self._desk.transactions.trim()
+                self._context.pool.trim()
+                self._context.transactions.trim()
                 if stuck and self._on_stuck and not self.stopping:
                     message = "a handler won't stop, so this process will be replaced"
                     log.warning(message, extra=job_fields(stuck))
@@ -101,7 +104,7 @@ class Worker:
             self._close()
 
     def _purge(self) -> float:
-        return 0 if run(self._desk.call(Call("_purge"))) == "true" else _PURGE_SECONDS
+        return 0 if run(upkeep.purge(self._context)) else _PURGE_SECONDS
 
     def _may_leave(self) -> bool:
         if not self.stopping:
@@ -121,46 +124,46 @@ class Worker:
         loop.listener.close()
         loop.threads.close()
         loop.tasks.close(deadline - time.monotonic())
-        loop.member.link = None
-        self._desk.pool.close()
-        self._desk.transactions.close()
+        loop.member.connection = None
+        self._context.pool.close()
+        self._context.transactions.close()
 
 
 class EmbeddedWorker(Worker):
-    """In an application's own process, where it must be its own keeper."""
+    """In an application's own process, where it must send its own heartbeats."""
 
     def __init__(self, settings: Settings, registry: Registry) -> None:
         super().__init__(settings, registry)
-        self._keeper = Keeper(settings.url, settings.keeper)
-        self._heart = Service("heartbeat", self._beat)
-        self._services.append(self._heart)
+        self._heartbeat = Heartbeat(settings.url, settings.supervisor)
+        self._heartbeat_service = Service("heartbeat", self._beat)
+        self._services.append(self._heartbeat_service)
         # A thread, so that a silent database can't hold up the exit. It is started early, since
         # none can be started while the interpreter exits.
-        self._farewell = Service("sign-off", self._sign_off)
+        self._sign_off_service = Service("sign-off", self._sign_off)
         self._left = False
         self._signed_off = threading.Event()
 
     def start(self) -> None:
         super().start()
-        self._farewell.start()
+        self._sign_off_service.start()
 
     def _beat(self) -> float:
-        if self._keeper.beat([os.getpid()], {}):
+        if self._heartbeat.beat([os.getpid()], {}):
             self._loop.isolate()
-        return self._keeper.interval
+        return self._heartbeat.interval
 
     def _close(self) -> None:
         super()._close()
         self._left = True
-        self._farewell.wake()
+        self._sign_off_service.wake()
         if not self._signed_off.wait(SIGN_OFF_SECONDS):
             log.warning(NOT_SIGNED_OFF)
-        self._farewell.close()
-        self._heart.join(0.1)
-        self._keeper.close()
+        self._sign_off_service.close()
+        self._heartbeat_service.join(0.1)
+        self._heartbeat.close()
 
     def _sign_off(self) -> None:
         if self._left:
             # A connection of its own: the heartbeat's may be in the middle of a call.
-            Keeper(self._settings.url, self._settings.keeper).beat([], {os.getpid(): Exit()})
+            Heartbeat(self._settings.url, self._settings.supervisor).beat([], {os.getpid(): Exit()})
             self._signed_off.set()

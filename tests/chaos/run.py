@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from chaos.checker import check
 from chaos.havoc import FAULTS, Havoc
 from chaos.workload import Workload
-from iii_pgqueue.admin.cluster import Cluster
+from iii_pgqueue.devdb.cluster import Cluster
 from support import ROOT, Database, Project
 
 _BACKLOG = "iii.job_status where finished_at is null and function_id <> 'tick'"

@@ -14,7 +14,7 @@ def test_a_short_run_with_every_kind_of_fault(tmp_path):
 
 def remove_fencing(db):
     """In this database only, an attempt commits whether or not it still has its claim."""
-    for routine in ("iii._complete", "iii._check_claim"):
+    for routine in ("iii._end_jobs", "iii._check_claim"):
         source = db.value("select pg_get_functiondef(%s::regproc)", routine)
         assert "raise exception" in source
         db.rows(source.replace("raise exception", "raise debug"))

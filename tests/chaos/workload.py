@@ -5,9 +5,9 @@ import json
 import psycopg
 
 from iii_pgqueue import register_worker
-from iii_pgqueue.steps import run
-from iii_pgqueue.store import jobs
-from iii_pgqueue.store.adapters import Borrowed
+from iii_pgqueue.db import jobs, queues
+from iii_pgqueue.db.drivers import Borrowed
+from iii_pgqueue.sync_async import run
 
 # A solo process that is killed spends an attempt, so there are plenty.
 _RETRIES = {"max_retries": 20, "backoff_ms": 10, "backoff_multiplier": 1}
@@ -69,11 +69,11 @@ class Workload:
         target = Borrowed(connection)
         run(jobs.resolve_dead(target, "redrive", queue="held"))
         if self._paused:
-            run(jobs.set_paused(target, self._paused, False))
+            run(queues.set_paused(target, self._paused, False))
             self._paused = None
         elif may_pause and self.random.random() < 0.2:
             self._paused = self.random.choice(list(QUEUES))
-            run(jobs.set_paused(target, self._paused, True))
+            run(queues.set_paused(target, self._paused, True))
 
     def _cancel(self, connection, receipt):
         with connection.transaction():

@@ -6,7 +6,7 @@ import pytest
 
 from faults.rig import KINDS, NEVER, QUICK
 
-COMMITS = {"buffered": "_exchange", "transactional": "_finish"}
+COMMITS = {"buffered": "_exchange", "transactional": "_complete_job"}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,8 +12,8 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from faults.rig import KINDS, NEVER, Rig, free_port, until_logged
-from iii_pgqueue.admin.cluster import Cluster
-from iii_pgqueue.admin.migrate import migrate
+from iii_pgqueue.db.migrate import migrate
+from iii_pgqueue.devdb.cluster import Cluster
 from support import Database, Project, eventually
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from faults.rig import is_alive, until_logged
-from iii_pgqueue.admin.migrate import migrate
+from iii_pgqueue.db.migrate import migrate
 from support import eventually
 
 
@@ -83,7 +83,7 @@ def test_a_sidecar_learns_the_database_and_its_deaths_stop_no_work(rig, project)
 
         def load():
             pause_until("early")
-            return iii._settings(None, False, 10), iii._registry
+            return iii.internals.worker_settings(None, False, 10), iii.internals.registry
 
         supervisor = Supervisor(load, sidecars={"health": sidecar})
     """)

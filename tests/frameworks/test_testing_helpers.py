@@ -150,7 +150,7 @@ def test_reset_empties_all_but_the_queues(iii, db):
     reset(iii)
     tables = db.column("select tablename from pg_tables where schemaname = 'iii'")
     left = {table for table in tables if db.count(f"iii.{table}")}
-    assert left == {"queues", "alembic_version", "_ledger"}
+    assert left == {"queues", "alembic_version", "_slot_holders"}
     assert db.count("iii.queues where not paused") == 2
 
 

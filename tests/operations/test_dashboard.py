@@ -9,11 +9,11 @@ import pytest
 from operating import HOSTILE, add_history, fetch, forms, serve_dashboard
 from werkzeug.test import Client
 
-from iii_pgqueue.admin.cache import Cache
 from iii_pgqueue.dashboard import Dashboard, Standalone
-from iii_pgqueue.store.call import os_user
-from iii_pgqueue.store.pool import Pool
-from iii_pgqueue.store.reports import Reports
+from iii_pgqueue.db.call import os_user
+from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.db.reports import Reports
+from iii_pgqueue.operations.cache import Cache
 from support import eventually
 
 

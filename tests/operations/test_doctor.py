@@ -11,8 +11,8 @@ from operating import Cli
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from iii_pgqueue import Reject
-from iii_pgqueue.admin import doctor
 from iii_pgqueue.cli import main
+from iii_pgqueue.operations import doctor
 from support import eventually
 
 PGBOUNCER = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
@@ -95,11 +95,11 @@ def test_an_old_snapshot_is_named(cli, db, monkeypatch):
 
 
 def test_bloat_is_named(cli, db):
-    db.rows("alter table iii._knocks set (autovacuum_enabled = off)")
-    db.rows("insert into iii._knocks select now(), 'q', '' from generate_series(0, 100000)")
-    db.rows("delete from iii._knocks")
+    db.rows("alter table iii._group_checks set (autovacuum_enabled = off)")
+    db.rows("insert into iii._group_checks select now(), 'q', '' from generate_series(0, 100000)")
+    db.rows("delete from iii._group_checks")
     (found,) = eventually(lambda: faults(db.url, "bloat"))
-    assert "vacuum iii._knocks" in found
+    assert "vacuum iii._group_checks" in found
 
 
 @pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")

@@ -10,7 +10,7 @@ import pytest
 from operating import Cli
 
 from iii_pgqueue import Reject, current_job
-from iii_pgqueue.store.call import os_user
+from iii_pgqueue.db.call import os_user
 from support import Database, doc_blocks
 
 GRANT, WIDER_GRANT, *QUERIES = doc_blocks("audit.md", "sql")

@@ -12,7 +12,7 @@ import pytest
 from operating import HOSTILE, Cli, add_history
 
 from iii_pgqueue import Reject, Snooze, current_job
-from iii_pgqueue.store.call import os_user
+from iii_pgqueue.db.call import os_user
 from support import III_PG, eventually
 
 
@@ -131,8 +131,8 @@ def test_show_tells_the_whole_story(cli, iii, db):
         *(parent, iii.job(receipt).result),
     ):
         assert part in text
-    story = cli.json("jobs", "show", parent)
-    assert (story["result"], story["children"][0]["id"]) == (receipt, receipt)
+    details = cli.json("jobs", "show", parent)
+    assert (details["result"], details["children"][0]["id"]) == (receipt, receipt)
 
 
 def test_show_says_why_a_job_waits(cli, iii, db, gate):

@@ -6,7 +6,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from werkzeug.test import Client
 
 from iii_pgqueue.dashboard import Dashboard, Standalone
-from iii_pgqueue.store.pool import Pool
+from iii_pgqueue.db.pool import Pool
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from iii_pgqueue.client import register_worker
-from iii_pgqueue.contrib.django.host import DjangoHost
+from iii_pgqueue.client.client import register_worker
+from iii_pgqueue.contrib.django.integration import DjangoIntegration
 
 __all__ = ["iii"]
 
 iii = register_worker()
-iii._registry.host = DjangoHost()
+iii.internals.registry.integration = DjangoIntegration()
 
 
 def __getattr__(name: str) -> Any:

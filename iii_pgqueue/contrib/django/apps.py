@@ -16,7 +16,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 
 from iii_pgqueue.config import load_config
 from iii_pgqueue.contrib.django import conf, iii
-from iii_pgqueue.errors import IIIError, SchemaError
+from iii_pgqueue.errors import IIIError, NewerSchema, SchemaError
 
 
 class IIIConfig(AppConfig):
@@ -41,7 +41,7 @@ class IIIConfig(AppConfig):
 
 def _configure(setting: str, **_: object) -> None:
     if setting == "III":
-        iii._router.config = conf.config()
+        iii.internals.router.config = conf.config()
 
 
 def _serves_tasks() -> bool:
@@ -57,7 +57,7 @@ def _serves_tasks() -> bool:
 
 
 def _install(using: str, verbosity: int = 1, **options: Any) -> None:
-    from iii_pgqueue.admin.migrate import upgrade_with_cursor
+    from iii_pgqueue.db.migrate import upgrade_with_cursor
 
     connection = connections[using]
     if using != conf.alias() or connection.vendor != "postgresql":
@@ -68,6 +68,10 @@ def _install(using: str, verbosity: int = 1, **options: Any) -> None:
             if outermost:
                 cursor.execute("set transaction isolation level read committed")
             report = upgrade_with_cursor(cursor, load_config(conf.config()))
+    except NewerSchema as error:
+        # An older release is being deployed again, and the project's own migrations must run.
+        print(f"Left the job queue as it is: {error}", file=options.get("stdout"))
+        return
     except IIIError as error:
         raise CommandError(str(error)) from error
     if report.changed and verbosity:
@@ -88,7 +92,7 @@ def _follow(connection: Any) -> None:
 
     def close_ours_too() -> None:
         """An idle connection would keep the test database from being dropped."""
-        iii._router.close()
+        iii.internals.router.close()
         close_pool()
 
     connection.ops.execute_sql_flush, connection.close_pool = flush_jobs_too, close_ours_too

@@ -28,14 +28,14 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 from django.utils.module_loading import import_string, module_has_submodule
 
-from iii_pgqueue import codec, receipts
 from iii_pgqueue.attempt import current_job
-from iii_pgqueue.attempt.perform import failure_of
+from iii_pgqueue.attempt.failure import failure_of
+from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.contrib.django import iii
-from iii_pgqueue.contrib.django.host import sequels
+from iii_pgqueue.contrib.django.integration import after_attempt
+from iii_pgqueue.db import jobs, receipts
 from iii_pgqueue.errors import InvalidInput, UnknownQueue
-from iii_pgqueue.steps import Op, run, run_async
-from iii_pgqueue.store.call import Call
+from iii_pgqueue.sync_async import Op, run, run_async
 
 _APP = "iii_pgqueue.contrib.django"
 _ARGS = "*args"
@@ -66,7 +66,7 @@ class TaskBackend(BaseTaskBackend):
         result = _new_result(task, self.alias, args, kwargs)
         payload = result.kwargs | ({_ARGS: result.args} if args else {})
         function_id, run_at = task.module_path, task.run_after
-        if function_id not in iii._registry.handlers:
+        if function_id not in iii.internals.registry.handlers:
             function_id = _any_task(task)
         if run_at is not None and timezone.is_naive(run_at):  # USE_TZ is off
             run_at = timezone.make_aware(run_at, timezone.get_default_timezone())
@@ -91,7 +91,7 @@ class TaskBackend(BaseTaskBackend):
             row = run(_history(receipts.parse(result_id)))
         except InvalidInput:
             row = None
-        handler = row and iii._registry.handlers.get(row["function_id"])
+        handler = row and iii.internals.registry.handlers.get(row["function_id"])
         is_task = handler and handler.function in (_run, _run_async)
         if not is_task:
             raise TaskResultDoesNotExist(result_id)
@@ -149,7 +149,7 @@ def _call(result: TaskResult[Any, Any]) -> Any:
 @contextmanager
 def _reporting(result: TaskResult[Any, Any], last_chance: bool) -> Iterator[Any]:
     """Send `task_finished` once the transaction is over, so that a receiver's writes are kept."""
-    attempt = current_job()._attempt
+    attempt = current_attempt()
 
     def returned(value: Any) -> Any:
         object.__setattr__(result, "_return_value", normalize_json(value))
@@ -176,7 +176,7 @@ def _reporting(result: TaskResult[Any, Any], last_chance: bool) -> Iterator[Any]
                     send(TaskResultStatus.FAILED)
         return None
 
-    sequels.get().append(finished)
+    after_attempt.get().append(finished)
     try:
         yield returned
     except BaseException as error:
@@ -190,7 +190,7 @@ def _path(error: BaseException) -> str:
 
 
 def _history(receipt: str) -> Op[Any]:
-    return codec.decode((yield from iii._router.reader().call(Call("_job_history", receipt))))
+    return jobs.history(iii.internals.router.reader(), receipt)
 
 
 def _new_result(

@@ -16,7 +16,7 @@ from psycopg.adapt import AdaptersMap
 
 from iii_pgqueue.attempt import Attempt, Transaction, current
 from iii_pgqueue.errors import TransactionError
-from iii_pgqueue.steps import run
+from iii_pgqueue.sync_async import run
 
 if TYPE_CHECKING:
     from django.db.backends.base.base import BaseDatabaseWrapper as _Backend
@@ -105,7 +105,7 @@ class _Driver:
         return connection
 
 
-class PatientWrapper(_Wrapper):
+class WaitingWrapper(_Wrapper):
     """A connection apart from the job's transaction. Where there is none to be had, it waits."""
 
     _counted = False

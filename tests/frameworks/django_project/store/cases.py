@@ -105,4 +105,4 @@ class WithRealCommits(Shared, TransactionTestCase):
     def test_an_idle_connection_of_ours_does_not_keep_the_database_from_being_dropped(self):
         with self.assertRaises(TimeoutError):
             iii.wait(jobs.create.enqueue("a"), timeout=0.05)
-        self.assertIn(connection.settings_dict["NAME"], iii._router.pool.url)
+        self.assertIn(connection.settings_dict["NAME"], iii.internals.router.pool.url)

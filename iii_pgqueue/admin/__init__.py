@@ -1,1 +1,0 @@
-"""Administration: migrations and a local PostgreSQL."""

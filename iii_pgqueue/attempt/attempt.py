@@ -1,0 +1,296 @@
+"""One run of a handler, from its claim until the database has recorded how it ended.
+
+Its effects are buffered, to ride in the worker's next exchange. An attempt that needs a transaction
+of its own moves the buffer there, and from then on writes straight to it.
+
+Threads: the handler's own thread or task writes everything, but for two fields. Any thread may
+call `revoke`, and whoever reports an `ended` attempt makes it `recorded`.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import Context, ContextVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from iii_pgqueue import codec
+from iii_pgqueue.attempt.guarded import OVERLAP
+from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.attempt.transaction import Transaction
+from iii_pgqueue.db import attempts, state
+from iii_pgqueue.db.attempts import AttemptId, Failure
+from iii_pgqueue.db.call import Call
+from iii_pgqueue.db.effects import Effects
+from iii_pgqueue.db.enqueue import NewJob
+from iii_pgqueue.db.exchange import Claim, ClaimedJob
+from iii_pgqueue.db.state import StateKey
+from iii_pgqueue.errors import DatabaseUnavailable, Revoked, TransactionError
+from iii_pgqueue.sync_async import Await, Op, Sleep, StallsLoop
+
+T = TypeVar("T")
+
+State: TypeAlias = Literal["running", "returned", "ended", "recorded"]
+"""An attempt goes through these in order, and may skip some.
+
+running   its hooks or its handler are running, and may have effects
+returned  they are done, and its own transaction, if any, is being committed or rolled back
+ended     its outcome is known: `failure`, or else `result` and `effects`
+recorded  the database has that outcome
+"""
+
+_BUFFER_BYTES = 4 * 2**20
+_REASONS = {
+    "timed_out": "the attempt timed out",
+    "cancelled": "the job was cancelled",
+    "released": "the worker gave the job up",
+}
+
+current: ContextVar[Attempt | None] = ContextVar("iii_attempt", default=None)
+# What a forked process buffered would never be committed, so it acts as if outside a job.
+os.register_at_fork(after_in_child=lambda: current.set(None))
+_lock = threading.Lock()
+
+
+class Revocation(NamedTuple):
+    """The loss of an attempt's right to commit."""
+
+    outcome: str
+    """The one that it must end with."""
+    at: float
+    cause: str | None = None
+
+
+class AttemptContext(Protocol):
+    """What an attempt needs from whoever claimed it: a worker, or `testing.drain`."""
+
+    url: str
+    worker_name: str
+    stopping: bool
+    group_fields: Mapping[str, str | None]
+    """For each known queue, the payload field that a job must have."""
+    caller: Context | None
+    """The test's context variables, if `testing.drain` runs the attempts in its thread."""
+
+    @property
+    def registry(self) -> object:
+        """The `Registry` of the client whose job this is."""
+
+    def call(self, call: Call) -> Op[str | None]:
+        """Run a call outside the job's transaction."""
+
+    def read(self, key: StateKey) -> Op[str | None]:
+        """A key's committed value."""
+
+    def transaction(self, attempt: Attempt) -> Transaction: ...
+
+
+class Attempt:
+    # Most attempts never change these, and so don't pay to set them.
+    state: State = "running"
+    revoked: Revocation | None = None
+    on_revoke: Callable[[], object] | None = None
+    result: str | None = None
+    failure: Failure | None = None
+    error: BaseException | None = None
+    effects: Effects | None = None
+    transaction: Transaction | None = None
+    job: Any = None
+    """Its `Job`, made on first use."""
+    resources: ExitStack | None = None
+    _last_read: tuple[StateKey, str | None] | None = None
+    _opened: Future[None] | None = None
+    _untimed_waits = 0
+
+    def __init__(
+        self,
+        context: AttemptContext,
+        claim: Claim,
+        claimed: ClaimedJob,
+        handler: Handler,
+        deadline: float,
+    ) -> None:
+        self.context = context
+        self.claim = claim
+        self.claimed = claimed
+        self.id = claimed.id
+        self.handler = handler
+        self.deadline = deadline
+
+    @property
+    def attempt_id(self) -> AttemptId:
+        return AttemptId(self.claim.worker, self.context.worker_name, self.id, self.claim.micros)
+
+    @property
+    def succeeded(self) -> bool:
+        """From then on, what the handler left running acts as if outside a job."""
+        return self.state in ("ended", "recorded") and self.failure is None
+
+    def revoke(self, outcome: str, cause: str | None = None) -> None:
+        """Take away the right to commit, and interrupt an async handler."""
+        if self.revoked is None:
+            self.revoked = Revocation(outcome, time.monotonic(), cause)
+            if self.on_revoke is not None:
+                self.on_revoke()
+
+    def give_up(self, outcome: str, cause: str | None = None) -> None:
+        """`revoke`, from the handler's own thread, which needs no interrupting."""
+        self.revoked = self.revoked or Revocation(outcome, time.monotonic(), cause)
+
+    def check(self) -> None:
+        """Raise unless the attempt may still have effects."""
+        if self.revoked is not None:
+            raise Revoked(_REASONS[self.revoked.outcome])
+        if self.state != "running":
+            raise Revoked("the attempt has ended")
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Stop the timeout's clock: waiting for a connection is not the job's doing."""
+        with _lock:
+            if not self._untimed_waits:
+                self._time_left, self.deadline = self.deadline - time.monotonic(), math.inf
+            self._untimed_waits += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                self._untimed_waits -= 1
+                if not self._untimed_waits:
+                    self.deadline = time.monotonic() + self._time_left
+
+    def enter(self, resource: AbstractContextManager[T]) -> T:
+        """Hold a resource until the handler ends. It is left before the commit."""
+        self.resources = self.resources or ExitStack()
+        return self.resources.enter_context(resource)
+
+    def read(self, key: StateKey, again: bool = True) -> Op[str | None]:
+        """A key as this attempt sees it. Unless `again`, a value just read will do."""
+        if self._opened is not None:
+            return (yield from state.read(self, [key]))[0]
+        if self.effects is not None and key in self.effects.writes:
+            return self.effects.writes[key][1]
+        if not again and self._last_read and self._last_read[0] == key:
+            return self._last_read[1]
+        value = yield from self.outlast_outage(lambda: self.context.read(key))
+        self._last_read = key, value
+        return value
+
+    def buffer_write(self, key: StateKey, value: str | None) -> bool:
+        """Buffer a state write, if that is possible."""
+        if (effects := self._buffer_with_room(len(value or ""))) is not None:
+            effects.write(key, self.id, value)
+        return effects is not None
+
+    def buffer_jobs(self, jobs: Sequence[NewJob]) -> bool:
+        """Buffer jobs of one kind, unless the database may refuse them: the caller must hear."""
+        fields, queue = self.context.group_fields, jobs[0].kind.queue
+        if queue not in fields:
+            return False
+        if (field := fields[queue]) is not None:
+            for job in jobs:
+                payload = codec.decode(job.payload)
+                group = payload.get(field) if type(payload) is dict else None
+                if not isinstance(group, str | int) or len(str(group)) > 128:
+                    return False
+        if (effects := self._buffer_with_room(sum([job.size for job in jobs]))) is not None:
+            effects.add_jobs(jobs)
+        return effects is not None
+
+    def _buffer_with_room(self, size: int) -> Effects | None:
+        self.check()
+        if self._opened is not None:
+            return None
+        if self.effects is None:
+            self.effects = Effects()
+        return self.effects if self.effects.size + size <= _BUFFER_BYTES else None
+
+    def complete_call(self, lock_timeout_ms: int | None = None) -> Call:
+        return attempts.complete_call(self.attempt_id, self.result, self.effects, lock_timeout_ms)
+
+    def call(self, call: Call) -> Op[str | None]:
+        """Run a call in the job's transaction."""
+        transaction = yield from self.join()
+        return (yield from transaction.call(call))
+
+    def join(self) -> Op[Transaction]:
+        """The job's transaction, opened if need be."""
+        self.check()
+        with _lock:
+            opened, first = self._opened or Future(), self._opened is None
+            self._opened = opened
+        stalls = yield StallsLoop()
+        if first:
+            opened.set_running_or_notify_cancel()  # so that no waiter can cancel it
+            try:
+                yield from self.outlast_outage(self._begin)
+            except BaseException as error:
+                opened.set_exception(error)
+                raise
+            opened.set_result(None)
+        elif opened.done():
+            opened.result()
+        elif stalls:
+            raise TransactionError(OVERLAP)
+        else:
+            yield Await(opened)
+        assert self.transaction is not None
+        if stalls and not self.transaction.stalls_loop:
+            # The lock's holder may be a task that can't go on until this call returns.
+            self.transaction.stalls_loop = True
+            yield from self.transaction.call(attempts.shorten_lock_timeout_call())
+        return self.transaction
+
+    def _begin(self) -> Op[None]:
+        if self.transaction is not None:
+            yield from self.transaction.close()
+        self.transaction = transaction = self.context.transaction(self)
+        transaction.stalls_loop = yield StallsLoop()
+        first = attempts.begin_call(self.attempt_id, self.effects, transaction.stalls_loop)
+        try:
+            with self.untimed():
+                yield from transaction.connect()
+            yield from transaction.begin(first)
+        finally:
+            if self.state != "running":  # a task that the handler left behind
+                yield from transaction.close()
+        self.check()
+        self.effects = None
+
+    def outlast_outage(self, operation: Callable[[], Op[T]]) -> Op[T]:
+        """Repeat an operation until there is a connection for it. The outage is not timed."""
+        pause = 0.05
+        while True:
+            self.check()
+            began = time.monotonic()
+            try:
+                return (yield from operation())
+            except DatabaseUnavailable:
+                if (yield StallsLoop()):
+                    self.give_up("released")
+                    raise
+            self.deadline += time.monotonic() - began
+            with self.untimed():
+                yield Sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 1.0)
+
+
+def attempts_of(
+    claim: Claim, context: AttemptContext, handlers: Mapping[str, Handler], timed: bool = True
+) -> list[Attempt]:
+    """An attempt for each claimed job. `handlers` is from `Registry.by_number`."""
+    limited = timed and claim.timeout_ms is not None
+    usual = claim.received + (claim.timeout_ms or 0) / 1000 if limited else math.inf
+    made = []
+    for claimed in claim.jobs:
+        handler, deadline = handlers[claimed.function], usual
+        if handler.timeout is not ... and timed:
+            deadline = claim.received + (handler.timeout or math.inf)
+        made.append(Attempt(context, claim, claimed, handler, deadline))
+    return made

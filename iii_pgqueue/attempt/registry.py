@@ -1,0 +1,84 @@
+"""What an application has declared: handlers, schedules, hooks and its framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from iii_pgqueue.attempt.attempt import Attempt
+from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.attempt.integration import Integration
+from iii_pgqueue.attempt.job import Job
+from iii_pgqueue.db.enqueue import NewJob
+from iii_pgqueue.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from iii_pgqueue.cron import Cron
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    name: str
+    cron: Cron
+    function_id: str
+    queue: Callable[[], str]
+    """Asked late, since the function may be registered after its schedule."""
+    job: Callable[[datetime], NewJob]
+
+
+@dataclass(slots=True)
+class EnqueueRequest:
+    """A job about to be enqueued. An `on_enqueue` hook may edit `metadata`."""
+
+    function_id: str
+    queue: str
+    payload: Any
+    metadata: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Registry:
+    handlers: dict[str, Handler] = field(default_factory=dict)
+    schedules: dict[str, Schedule] = field(default_factory=dict)
+    on_enqueue: list[Callable[[EnqueueRequest], object]] = field(default_factory=list)
+    around_job: list[Callable[[Job], Iterator[None]]] = field(default_factory=list)
+    integration: Integration = field(default_factory=Integration)
+    version: int = 0
+    """Rises with each declaration, so that a running worker notices."""
+
+    def add_handler(self, handler: Handler) -> None:
+        known = self.handlers.get(handler.id)
+        # The same definition may come again, as when its module is reloaded.
+        if known and _origin(known.function) != _origin(handler.function):
+            raise InvalidInput(
+                f"function {handler.id!r} is already registered, as {_origin(known.function)}"
+            )
+        self.handlers[handler.id] = handler
+        self.version += 1
+
+    def by_number(self) -> dict[str, Handler]:
+        """The handlers by their place in a worker's declaration, as a claim names them."""
+        return {str(n): each for n, each in enumerate(list(self.handlers.values()), 1)}
+
+    def add_schedule(self, schedule: Schedule) -> None:
+        known = self.schedules.get(schedule.name)
+        if known and (repr(known.cron), known.function_id) != (
+            repr(schedule.cron),
+            schedule.function_id,
+        ):
+            raise InvalidInput(f"schedule {schedule.name!r} is already declared")
+        self.schedules[schedule.name] = schedule
+        self.version += 1
+
+
+def integration_of(attempt: Attempt) -> Integration:
+    registry = attempt.context.registry
+    assert isinstance(registry, Registry)
+    return registry.integration
+
+
+def _origin(function: object) -> str:
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}.{getattr(named, '__qualname__', '')}"

@@ -1,0 +1,306 @@
+"""The public API."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from iii_pgqueue import codec
+from iii_pgqueue.attempt import Attempt, Job
+from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.attempt.registry import EnqueueRequest, Schedule
+from iii_pgqueue.client.function import Function, Payload, Result
+from iii_pgqueue.client.internals import Internals
+from iii_pgqueue.client.trigger import builtin_handlers, trigger
+from iii_pgqueue.config import ConfigSource, resolve_database_url
+from iii_pgqueue.db import jobs, receipts
+from iii_pgqueue.db.enqueue import Duration, NewJob
+from iii_pgqueue.db.jobs import JobRecord
+from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed, WaitTimeout
+from iii_pgqueue.sync_async import Op, Sleep, twins
+from iii_pgqueue.worker.settings import MAX_RUNNING, Settings
+
+if TYPE_CHECKING:
+    from iii_pgqueue.cron import Cron
+    from iii_pgqueue.worker.embedded import Embedded
+
+EnqueueHook = TypeVar("EnqueueHook", bound=Callable[[EnqueueRequest], object])
+JobHook = TypeVar("JobHook", bound=Callable[[Job], Iterator[None]])
+
+
+@dataclass(frozen=True, slots=True)
+class InitOptions:
+    worker_name: str | None = None
+    config: ConfigSource = None
+    """The path of `iii-config.yaml`, or what it would hold."""
+
+
+def register_worker(address: str | None = None, options: InitOptions | None = None) -> Client:
+    """A client. It opens no connection and starts nothing, so it is safe to make on import."""
+    return Client(address, options)
+
+
+class Client:
+    def __init__(self, address: str | None = None, options: InitOptions | None = None) -> None:
+        if not isinstance(options, InitOptions | None):
+            raise InvalidInput("options must be InitOptions(worker_name=..., config=...)")
+        self.options = options or InitOptions()
+        url = None if address is None else resolve_database_url(address)
+        self.internals = Internals(url, self.options.config, self.options.worker_name)
+        self.state = self.internals.state
+        self._registry = self.internals.registry
+        self._router = self.internals.router
+        self._producer = self.internals.producer
+        self._embedded: Embedded | None = None
+        for handler in builtin_handlers(self.internals):
+            self._registry.add_handler(handler)
+
+    def function(
+        self,
+        id: str,
+        queue: str = "default",
+        timeout: Duration | EllipsisType | None = ...,
+        *,
+        atomic: bool = True,
+    ) -> Callable[[Callable[[Payload], Result]], Function[Payload, Result]]:
+        """Register a handler. `timeout` overrides the queue's, and None means no limit."""
+        if callable(id):
+            raise InvalidInput('a function needs an id, as in @iii.function("emails::send")')
+        id, queue = codec.name(id, "the function's id"), codec.name(queue, "queue")
+        limit = timeout if timeout is ... or timeout is None else codec.seconds(timeout, "timeout")
+        if limit == 0:
+            raise InvalidInput("timeout must be above 0; None means no limit")
+        return lambda function: self._add(id, function, queue=queue, timeout=limit, atomic=atomic)
+
+    def register_function(
+        self, id: str, handler: Callable[[Payload], Result], **_description: Any
+    ) -> Function[Payload, Result]:
+        """As in iii: an object payload arrives with its `messageReceiptId` set in it."""
+        return self._add(codec.name(id, "the function's id"), handler, wants_receipt=True)
+
+    def _add(
+        self, id: str, function: Callable[[Payload], Result], **options: Any
+    ) -> Function[Payload, Result]:
+        if isinstance(function, Function):
+            function = function._function
+        if not callable(function):
+            raise InvalidInput(f"the handler of {id!r} must be a function")
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._registry.add_handler(Handler(id, function, is_async=is_async, **options))
+        self._declared()
+        return Function(self._producer, id, function)
+
+    def on_enqueue(self, hook: EnqueueHook) -> EnqueueHook:
+        """Call `hook(request)` before each enqueue. It may edit `request.metadata`."""
+        self._registry.on_enqueue.append(hook)
+        return hook
+
+    def around_job(self, hook: JobHook) -> JobHook:
+        """Run each handler at the `yield` of the generator `hook(job)`."""
+        yields: bool = inspect.isgeneratorfunction(hook)
+        if not yields:
+            raise InvalidInput("an around_job hook must be a `def` that yields once")
+        self._registry.around_job.append(hook)
+        return hook
+
+    def _enqueue(
+        self,
+        function_id: str,
+        payload: Any,
+        *,
+        queue: str | None = None,
+        connection: object = None,
+        delay: Duration | None = None,
+        run_at: datetime | None = None,
+        priority: int = 0,
+        dedupe_key: object = None,
+        dedupe_for: Duration | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Op[str]:
+        """Add a job, and return its receipt. On `connection`, it commits when that does."""
+        return self._producer.enqueue(
+            function_id,
+            payload,
+            queue=queue,
+            connection=connection,
+            metadata=metadata,
+            delay=delay,
+            run_at=run_at,
+            priority=priority,
+            dedupe_key=dedupe_key,
+            dedupe_for=dedupe_for,
+        )
+
+    enqueue, enqueue_async = twins(_enqueue)
+
+    def _enqueue_many(
+        self,
+        function_id: str,
+        payloads: Iterable[Any],
+        *,
+        queue: str | None = None,
+        connection: object = None,
+        delay: Duration | None = None,
+        run_at: datetime | None = None,
+        priority: int = 0,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Op[list[str]]:
+        """Add a job for each payload, all or none, and return their receipts in order."""
+        return self._producer.enqueue_many(
+            function_id,
+            payloads,
+            queue=queue,
+            connection=connection,
+            metadata=metadata,
+            delay=delay,
+            run_at=run_at,
+            priority=priority,
+        )
+
+    enqueue_many, enqueue_many_async = twins(_enqueue_many)
+
+    def _job(self, receipt: str, *, connection: object = None) -> Op[JobRecord | None]:
+        """The job's row in `iii.job_status`."""
+        return jobs.find(self._router.reader(connection), receipts.parse(receipt))
+
+    job, job_async = twins(_job)
+
+    def _wait(self, receipt: str, timeout: Duration | None = None) -> Op[Any]:
+        """The job's result. Raises `JobFailed` if it is dead or cancelled, or `TimeoutError`."""
+        receipt = receipts.parse(receipt)
+        limit = math.inf if timeout is None else codec.seconds(timeout, "timeout")
+        attempt, began = self._router.attempt(), time.monotonic()
+        # A test may have run the job inside the transaction that we are in.
+        found = yield from jobs.outcome(self._router.reader(), receipt)
+        while found and found[0] not in ("completed", "cancelled", "dead"):
+            waited = time.monotonic() - began
+            if waited >= limit:
+                raise WaitTimeout(f"job {receipt} is still {found[0]} after {limit:g} seconds")
+            if attempt:
+                attempt.check()
+            yield Sleep(min(0.002 + waited / 10, 0.25, limit - waited))
+            found = yield from jobs.outcome(self._router.pool, receipt)
+        if found is None:
+            raise InvalidInput(
+                f"there is no job {receipt}: it has expired, never existed or is not committed. A "
+                "job can't be awaited by the handler, or in the transaction, that enqueued it"
+            )
+        if found[0] != "completed":
+            raise JobFailed(receipt, found[0], found[2])
+        return found[1]
+
+    wait, wait_async = twins(_wait)
+
+    def _cancel(
+        self, receipt: str, running: bool = False, *, connection: object = None
+    ) -> Op[bool]:
+        """Cancel a waiting job or, with `running`, a running one. Returns whether it was."""
+        receipt, target = receipts.parse(receipt), self._router.target(connection)
+        if type(target) is Attempt and target.id == receipt:
+            target = target.context  # its own transaction would be rolled back by the cancel
+        return jobs.cancel(target, receipt, running)
+
+    cancel, cancel_async = twins(_cancel)
+
+    def _trigger(self, request: Mapping[str, Any], connection: object = None) -> Op[Any]:
+        """iii's `trigger({"function_id", "payload", "action"})`."""
+        return trigger(self.internals, request, connection)
+
+    trigger, trigger_async = twins(_trigger)
+
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        function_id: str,
+        payload: Any = None,
+        *,
+        queue: str | None = None,
+        timezone: str = "UTC",
+    ) -> None:
+        """Enqueue one job at each tick, for as long as a live worker declares this."""
+        from iii_pgqueue.cron import Cron
+
+        frozen = codec.decode(codec.encode(payload, "the payload"))
+        self._schedule(name, Cron(cron, timezone), function_id, queue, lambda _: frozen)
+
+    def register_trigger(self, request: Mapping[str, Any]) -> None:
+        """iii's cron trigger. Its expression has seconds first, and may end in a year."""
+        from iii_pgqueue.cron import Cron
+
+        if not isinstance(request, Mapping) or not isinstance(request.get("config", {}), Mapping):
+            raise InvalidInput('register_trigger takes {"type", "function_id", "config": {...}}')
+        if request.get("type") != "cron":
+            raise InvalidInput(
+                f"there are no {request.get('type')!r} triggers here, only `cron`: call "
+                "iii.enqueue from your own view, signal or handler, or iii.enqueue in SQL"
+            )
+        function_id = codec.name(request.get("function_id"), "function_id")
+        expression = codec.name(request.get("config", {}).get("expression"), "the expression")
+        name = f"{function_id} {expression}"
+
+        def payload(tick: datetime) -> Any:
+            return {"trigger": "cron", "job_id": name, "scheduled_time": tick}
+
+        self._schedule(name, Cron.from_iii(expression), function_id, None, payload)
+
+    def _schedule(
+        self,
+        name: str,
+        cron: Cron,
+        function_id: str,
+        queue: str | None,
+        payload: Callable[[datetime], Any],
+    ) -> None:
+        name, function_id = codec.name(name, "the name"), codec.name(function_id, "function_id")
+
+        def job(tick: datetime) -> NewJob:
+            kind = self._producer.kind(function_id, queue, None)
+            return self._producer.job(kind, payload(tick), {"schedule": name, "tick": tick}, None)
+
+        def queue_name() -> str:
+            return self._producer.kind(function_id, queue, None).queue
+
+        self._registry.add_schedule(Schedule(name, cron, function_id, queue_name, job))
+        self._declared()
+
+    def run(
+        self,
+        queues: Iterable[str] | None = None,
+        burst: bool = False,
+        *,
+        max_running: int = MAX_RUNNING,
+    ) -> None:
+        """Work in this process until SIGTERM, Ctrl-C or `shutdown`.
+
+        With `burst`, until nothing that it can run is running, due or awaiting a retry.
+        """
+        self._embed(self.internals.worker_settings(queues, burst, max_running)).run()
+
+    def start(self, queues: Iterable[str] | None = None, *, max_running: int = MAX_RUNNING) -> None:
+        """Work in background threads until `shutdown`."""
+        self._embed(self.internals.worker_settings(queues, False, max_running)).start()
+
+    def shutdown(self, grace: Duration | None = None) -> None:
+        """Stop working, hand back what outlasts the grace, and close idle connections."""
+        if self._embedded is not None:
+            self._embedded.shutdown(None if grace is None else codec.seconds(grace, "grace"))
+        self._router.close()
+
+    def _embed(self, settings: Settings) -> Embedded:
+        from iii_pgqueue.worker.embedded import Embedded
+
+        if self._embedded is not None and self._embedded.running:
+            raise IIIError("this client's worker is already running")
+        self._embedded = Embedded(settings, self._registry)
+        return self._embedded
+
+    def _declared(self) -> None:
+        if self._embedded is not None and self._embedded.running:
+            self._embedded.worker.declared()

@@ -1,0 +1,208 @@
+"""One connection of our own, driven through libpq.
+
+A cursor would double the cost of an enqueue, and can't give a call a deadline. Nothing here
+relies on session state, so it works through a transaction pooler.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import select
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
+
+from iii_pgqueue.config import redact
+from iii_pgqueue.db.call import Call, server_error
+from iii_pgqueue.errors import DatabaseUnavailable, IIIError
+from iii_pgqueue.sync_async import Op, run
+
+BEGIN = "begin isolation level read committed"
+
+# So that a peer that has vanished is noticed in seconds, not hours. The URL overrides them.
+_DEFAULTS = {
+    "fallback_application_name": "iii-pgqueue",
+    "keepalives_idle": 10,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 16_000,
+}
+_PROBE = """select pg_catalog.pg_backend_pid() || ' '
+    || pg_catalog.current_setting('default_transaction_isolation')"""
+
+
+class _Psycopg(psycopg.Connection[Any]):
+    def __del__(self, *_: object) -> None:
+        """No warning: a client needs no closing, and libpq's handle closes itself."""
+
+
+def connection_settings(url: str, connect_timeout: int = 10) -> dict[str, Any]:
+    settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        settings.setdefault("connect_timeout", connect_timeout)
+    if "," in settings.get("host", ""):
+        settings.setdefault("target_session_attrs", "read-write")
+    return settings | {"client_encoding": "UTF8"}
+
+
+class Connection:
+    def __init__(self, url: str, connect_timeout: int = 10, timeout: float | None = None) -> None:
+        """`timeout` is how long an answer may take, unless the call has a limit of its own."""
+        self._timeout = timeout
+        try:
+            self.pgconn = _Psycopg.connect(**connection_settings(url, connect_timeout)).pgconn
+        except psycopg.Error as error:
+            raise DatabaseUnavailable(redact(f"can't reach the database: {error}", url)) from None
+        self._socket = _Socket(self.pgconn.socket)
+        self.idle_since = time.monotonic()
+        pid, isolation = str(*run(self.batch([_PROBE], connect_timeout))).split(" ", 1)
+        self.pooled = int(pid) != self.pgconn.backend_pid
+        self._read_committed = isolation == "read committed"
+
+    @property
+    def broken(self) -> bool:
+        return self.pgconn.status != ConnStatus.OK
+
+    @property
+    def idle(self) -> bool:
+        return self.pgconn.transaction_status == TransactionStatus.IDLE
+
+    def hung_up(self) -> bool:
+        """Whether the server has spoken out of turn, as it does when it ends an idle session."""
+        return bool(self._socket.readable.poll(0))
+
+    def close(self) -> None:
+        self.pgconn.finish()
+
+    def call(self, call: Call, timeout: float | None = None) -> Op[str | None]:
+        """Run one call in a READ COMMITTED transaction of its own."""
+        if self._read_committed:
+            yield from self.send((call,), timeout)
+            return (yield from self.receive())[0]
+        try:
+            return (yield from self.batch([BEGIN, call, "commit"], timeout))[1]
+        except IIIError:
+            if not self.broken:
+                yield from self.batch(["rollback"], timeout)
+            raise
+
+    def batch(
+        self, statements: Sequence[Call | str], timeout: float | None = None
+    ) -> Op[list[str | None]]:
+        """Run statements in one round trip. Those after one that fails are skipped."""
+        yield from self.send(statements, timeout)
+        return (yield from self.receive())
+
+    def send(self, statements: Sequence[Call | str], timeout: float | None = None) -> Op[None]:
+        pgconn, socket = self.pgconn, self._socket
+        timeout = timeout or self._timeout
+        socket.deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            if len(statements) > 1:
+                pgconn.enter_pipeline_mode()
+            for statement in statements:
+                if isinstance(statement, str):
+                    pgconn.send_query_params(statement.encode(), None)
+                else:
+                    values = [a if a is None else a.encode() for a in statement.arguments]
+                    pgconn.send_query_params(statement.sql("${}").encode(), values)
+            if len(statements) > 1:
+                pgconn.pipeline_sync()
+            while pgconn.flush():
+                socket.writing = True
+                yield socket
+                pgconn.consume_input()
+        except BaseException as error:
+            raise self._abandon(error) from None
+
+    def receive(self) -> Op[list[str | None]]:
+        """The first value that each statement sent has returned."""
+        pgconn, socket = self.pgconn, self._socket
+        socket.writing = False
+        answers: list[str | None] = []
+        failure: IIIError | None = None
+        try:
+            pipeline = pgconn.pipeline_status
+            while True:
+                while pgconn.is_busy():
+                    yield socket
+                    pgconn.consume_input()
+                result = pgconn.get_result()
+                if result is None:
+                    if not pipeline or self.broken:
+                        break
+                elif (status := result.status) == ExecStatus.PIPELINE_SYNC:
+                    pgconn.exit_pipeline_mode()
+                    break
+                elif status == ExecStatus.FATAL_ERROR:
+                    failure = failure or _error_of(result)
+                else:
+                    value = result.get_value(0, 0) if result.ntuples else None
+                    answers.append(value if value is None else value.decode())
+        except BaseException as error:
+            raise self._abandon(error) from None
+        if failure is None:
+            return answers
+        if isinstance(failure, DatabaseUnavailable):
+            self.close()
+        raise failure
+
+    def _abandon(self, error: BaseException) -> BaseException:
+        """A call that was cut short leaves the connection in no known state."""
+        self.close()
+        if isinstance(error, psycopg.Error | TimeoutError):
+            return DatabaseUnavailable(f"lost the database: {' '.join(str(error).split())}")
+        return error
+
+
+def _error_of(result: PGresult) -> IIIError:
+    sqlstate = result.error_field(DiagnosticField.SQLSTATE)
+    message = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+    return server_error(
+        sqlstate.decode() if sqlstate else None, message.decode(errors="replace").strip()
+    )
+
+
+class _Socket:
+    """The step that waits until the connection has something to read or, if `writing`, room."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.writing = False
+        self.deadline: float | None = None
+        self.readable, self._either = select.poll(), select.poll()
+        self.readable.register(fd, select.POLLIN)
+        self._either.register(fd, select.POLLIN | select.POLLOUT)
+
+    def run(self) -> None:
+        wait = None if self.deadline is None else max(self.deadline - time.monotonic(), 0) * 1000
+        if not (self._either if self.writing else self.readable).poll(wait):
+            raise TimeoutError("no answer in time")
+
+    async def run_async(self) -> None:
+        loop = asyncio.get_running_loop()
+        ready = loop.create_future()
+
+        def wake(in_time: bool) -> None:
+            if not ready.done():
+                ready.set_result(in_time)
+
+        timer = self.deadline and loop.call_later(self.deadline - time.monotonic(), wake, False)
+        loop.add_reader(self.fd, wake, True)
+        if self.writing:
+            loop.add_writer(self.fd, wake, True)
+        try:
+            if not await ready:
+                raise TimeoutError("no answer in time")
+        finally:
+            loop.remove_reader(self.fd)
+            if self.writing:
+                loop.remove_writer(self.fd)
+            if timer:
+                timer.cancel()

@@ -1,0 +1,117 @@
+"""Connections on demand. One pool serves threads and any number of event loops.
+
+Unlike psycopg_pool it has no threads, so a process may fork at any time.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from functools import cached_property, partial
+
+from iii_pgqueue.db.call import Call
+from iii_pgqueue.db.connection import Connection
+from iii_pgqueue.sync_async import Await, Blocking, Op, StallsLoop
+
+_IDLE_SECONDS = 10.0
+
+
+class Pool:
+    def __init__(self, url: str, limit: int = 10, timeout: float | None = None) -> None:
+        self.url = url
+        self.limit = limit
+        self.timeout = timeout
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: deque[Connection] = deque()
+        self._waiters: deque[Future[Connection | None]] = deque()
+        self._in_use = 0
+
+    @cached_property
+    def for_streams(self) -> Pool:
+        """Held while a user's iterable runs, which may itself need one of this pool's."""
+        return Pool(self.url, self.limit, self.timeout)
+
+    def call(self, call: Call) -> Op[str | None]:
+        """Run a call, which commits by itself."""
+        connection = yield from self.acquire()
+        try:
+            return (yield from connection.call(call, self.timeout))
+        finally:
+            self.release(connection)
+
+    def acquire(self) -> Op[Connection]:
+        # Those who would give a connection back may be tasks of the loop that we'd stall.
+        overdraw = self._in_use >= self.limit and (yield StallsLoop())
+        with self._lock:
+            connection = turn = None
+            if self._in_use < self.limit or overdraw:
+                self._in_use += 1
+                connection = self._idle.pop() if self._idle else None
+            else:
+                turn = Future[Connection | None]()
+                self._waiters.append(turn)
+        if turn is not None:
+            try:
+                connection = yield Await(turn)
+            except BaseException:
+                if not turn.cancel():
+                    self.release(turn.result())
+                raise
+        if connection is not None and not connection.hung_up():
+            return connection
+        try:
+            fresh: Connection = yield Blocking(partial(Connection, self.url))
+        except BaseException:
+            self.release(None)
+            raise
+        return fresh
+
+    def release(self, connection: Connection | None) -> None:
+        if connection is not None and not connection.idle:
+            connection.close()
+            connection = None
+        with self._lock:
+            while self._waiters:
+                turn = self._waiters.popleft()
+                if turn.set_running_or_notify_cancel():
+                    turn.set_result(connection)
+                    return
+            self._in_use -= 1
+            if connection is not None:
+                connection.idle_since = time.monotonic()
+                self._idle.append(connection)
+        if len(self._idle) > 1:
+            self.trim(keep=1)
+
+    def trim(self, keep: int = 0, idle_seconds: float = _IDLE_SECONDS) -> None:
+        """Close the connections that a burst has left unused."""
+        limit = time.monotonic() - idle_seconds
+        with self._lock:
+            while len(self._idle) > keep and self._idle[0].idle_since <= limit:
+                self._idle.popleft().close()
+
+    def close(self) -> None:
+        """Close what is idle. The pool stays usable."""
+        self.trim(idle_seconds=0)
+        if "for_streams" in vars(self):
+            self.for_streams.close()
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _forget_parents_connections() -> None:
+    # psycopg does not close a handle that another process made, so the parent's stay usable.
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_parents_connections)

@@ -1,0 +1,99 @@
+"""Everything that operators read: one set of queries for the CLI, the dashboard and the metrics.
+
+Rows are as reports.sql, history.sql and search.sql build them. Times are ISO 8601 text, and the
+`USER_VALUES` are JSON text that is never parsed.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, NamedTuple, TypeAlias
+
+from iii_pgqueue.db.call import Executor, ask
+from iii_pgqueue.db.jobs import Filter, encode_filter
+from iii_pgqueue.sync_async import run
+
+Row: TypeAlias = dict[str, Any]
+
+USER_VALUES = frozenset({"payload", "result", "metadata", "progress", "value"})
+GROUPED_DEAD_LETTERS = 20_000
+
+
+class Page(NamedTuple):
+    jobs: list[Row]
+    next: str | None
+    """The `before` of the next page, unless every job has been looked at."""
+
+
+class Reports:
+    def __init__(self, target: Executor) -> None:
+        self._target = target
+
+    def queues(self) -> list[Row]:
+        """Exact, and so a scan of the unfinished jobs."""
+        return list(self._ask("_report_queues") or ())
+
+    def workers(self) -> list[Row]:
+        return list(self._ask("_report_workers"))
+
+    def processes(self, supervisor: str) -> int:
+        return int(self._ask("_report_processes", supervisor))
+
+    def schedules(self) -> list[Row]:
+        return list(self._ask("_report_schedules"))
+
+    def history(self, minutes: int, queue: str | None = None) -> Row:
+        return dict(self._ask("_report_history", minutes, queue))
+
+    def audit(self, limit: int, before: int | None = None) -> list[Row]:
+        return list(self._ask("_report_audit", before, limit))
+
+    def basics(self) -> Row:
+        return dict(self._ask("_report_basics"))
+
+    def server(self) -> Row:
+        return dict(self._ask("_report_server"))
+
+    def search(
+        self,
+        wanted: Filter,
+        limit: int,
+        before: str | None = None,
+        *,
+        width: int | None = None,
+        seconds: float = math.inf,
+    ) -> Page:
+        """Newest first. After `seconds` seconds it returns what it has, and where to go on."""
+        deadline = time.monotonic() + seconds
+        jobs: list[Row] = []
+        while True:
+            found = self._ask("_search", encode_filter(wanted), before, limit - len(jobs), width)
+            jobs += found["jobs"]
+            before = found["next"]
+            if before is None or len(jobs) == limit or time.monotonic() >= deadline:
+                return Page(jobs, before)
+
+    def details(self, receipt: str) -> Row | None:
+        details: Row | None = self._ask("_job_details", receipt)
+        return details
+
+    def dead_groups(self, wanted: Filter) -> list[Row]:
+        return list(self._ask("_dead_groups", encode_filter(wanted)))
+
+    def dead_count(self, wanted: Filter) -> tuple[int, Filter]:
+        """How many dead letters match, and a filter that leaves out any that die later."""
+        count, last = self._ask("_dead_count", encode_filter(wanted))
+        return count, {**wanted, "until": last or "-infinity"}
+
+    def scopes(self) -> list[str]:
+        return list(self._ask("_state_scopes"))
+
+    def state(self, scope: str, key: str) -> Row | None:
+        return next(iter(self._ask("_state_page", scope, key, None, 1, None)), None)
+
+    def state_page(self, scope: str, limit: int, after: str | None, width: int | None) -> list[Row]:
+        return list(self._ask("_state_page", scope, None, after, limit, width))
+
+    def _ask(self, routine: str, *arguments: str | int | None) -> Any:
+        return run(ask(self._target, routine, *arguments))

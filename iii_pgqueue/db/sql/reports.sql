@@ -1,0 +1,104 @@
+-- How the queues are doing. The command line, the dashboard and the metrics all read these.
+-- Nothing here writes or locks a row, so it works for a read-only role and on a replica.
+
+create or replace function iii._report_queues() returns text
+language plpgsql stable set jit = off as $$
+declare
+    report text;
+begin
+    -- Unlike RETURN or SELECT INTO, EXECUTE may scan in parallel.
+    execute $query$
+        select json_agg(r order by queue) from (
+            select queue, scheduled, queued, running, retrying, dead,
+                   extract(epoch from oldest_queued_age)::float8 as oldest_queued_age, paused,
+                   case when snoozed_until > statement_timestamp() then snoozed_until end
+                       as snoozed_until,
+                   to_jsonb(q) - '{name,paused,snoozed_until}'::text[] as settings,
+                   (select count(*) from iii._live_workers where name = any (queues)) as workers,
+                   (select count(distinct group_key) from iii.dead_letters
+                    where queue = name and holds_group) as held_groups,
+                   array(select json_build_object('function_id', w ->> 0, 'jobs', sum((w -> 1)::bigint))
+                         from jsonb_array_elements(waiting) w
+                         where not exists (select from iii._live_workers
+                                           where name = any (queues) and w ->> 0 = any (functions))
+                         group by w ->> 0 order by w ->> 0) as unhandled
+            from iii._queue_stats join iii.queues q on name = queue) r
+    $query$ into report;
+    return report;
+end $$;
+
+create or replace function iii._report_workers() returns text
+language sql stable as $$
+    select coalesce(json_agg(r order by name, id), '[]')::text from (
+        select w.*, id in (select id from iii._live_workers) as alive,
+               (select coalesce(sum(held), 0) from iii._slots where worker = id) as running
+        from iii.workers w) r
+$$;
+
+-- How many of a supervisor's processes have joined and are heard from.
+create or replace function iii._report_processes(k bigint) returns text
+language sql stable as $$
+    select count(*)::text from iii._live_workers where supervisor = k
+$$;
+
+create or replace function iii._report_schedules() returns text
+language sql stable set jit = off as $$
+    select coalesce(json_agg(r order by name), '[]')::text from (
+        select name, cron, timezone, queue, function_id, last_job,
+               case when last_job is not null then last_tick end as last_tick,
+               (select status from iii.job_status where id = last_job limit 1) as last_status,
+               exists (select from iii._live_workers where name = any (schedules)) as active
+        from iii._schedules) r
+$$;
+
+-- Newest first. `before` is the `id` of the last entry of the previous page.
+create or replace function iii._report_audit(before bigint, n integer) returns text
+language sql stable as $$
+    select coalesce(json_agg(r order by id desc), '[]')::text from (
+        select id, at, actor, role, action, queue, job_id, detail from iii._audit
+        where id < coalesce(before, 9223372036854775807) order by id desc limit n) r
+$$;
+
+create or replace function iii._report_basics() returns text
+language sql stable as $$
+    select json_build_object(
+        'database', current_database(),
+        'queues', array(select name from iii.queues order by name),
+        'writable', current_setting('transaction_read_only') = 'off'
+                    and has_table_privilege('iii._audit', 'insert'))::text
+$$;
+
+-- What `doctor` asks of the server. Without pg_read_all_stats, another role's session shows how
+-- many transactions old its snapshot is, but not when it began.
+create or replace function iii._report_server() returns text
+language sql stable as $$
+    select json_build_object(
+        'version', split_part(current_setting('server_version'), ' ', 1),
+        'database', current_database(),
+        'role', current_user,
+        'replica', pg_is_in_recovery(),
+        'switched_off', array(
+            select name from unnest('{autovacuum,fsync,synchronous_commit}'::text[]) name
+            where current_setting(name) = 'off'),
+        'snapshots', array(
+            select to_json(s) from (
+                select 'session', pid::text, concat_ws(', ', usename, nullif(application_name, ''), state),
+                       xact_start, greatest(age(backend_xmin), age(backend_xid))
+                from pg_stat_activity
+                where (datname = current_database() or datname is null) and pid <> pg_backend_pid()
+                  and backend_type is distinct from 'autovacuum worker'
+                union all
+                select 'prepared transaction', gid, owner, prepared, age(transaction)
+                from pg_prepared_xacts where database = current_database()
+                union all
+                select 'replication slot', slot_name, slot_type, null, age(xmin)
+                from pg_replication_slots
+            ) held (kind, name, detail, since, transactions),
+            lateral (select kind, name, detail, transactions,
+                            extract(epoch from statement_timestamp() - since)::float8 as seconds) s
+            where held.transactions is not null order by held.transactions desc, since limit 20),
+        'tables', array(
+            select json_build_object('name', relname, 'live', n_live_tup, 'dead', n_dead_tup,
+                                     'bytes', pg_relation_size(relid))
+            from pg_stat_user_tables where schemaname = 'iii' order by relname))::text
+$$;

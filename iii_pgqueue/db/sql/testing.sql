@@ -1,0 +1,67 @@
+-- What `iii_pgqueue.testing` asks of the database.
+
+-- The jobs that wait, in the order in which they were enqueued.
+create or replace function iii._enqueued(fn text) returns text
+language sql stable as $$
+    select coalesce(json_agg(s order by j.seq), '[]')::text
+    from iii._jobs j join iii.job_status s using (id)
+    where j.worker is null and (fn is null or j.function_id = fn)
+$$;
+
+-- The queues that may have a job for `drain`, longest waiting first. Rate limits are lifted.
+create or replace function iii._drain_queues(w bigint) returns text
+language sql as $$
+    delete from iii._starts;
+    select to_json(array(
+        select queue from (
+            select queue, run_at from iii._jobs, iii._workers me
+            where me.id = w and stage = 'ready' and worker is null
+              and run_at <= clock_timestamp() and function_id = any (me.functions)
+            union all
+            select queue, at from iii._group_checks) due
+        group by queue order by min(run_at)))::text
+$$;
+
+-- An exchange's claim alone. A test is its only worker, so it may have any isolation level.
+create or replace function iii._drain_claim(w bigint, want jsonb) returns text
+language sql as $$
+    select e'{}\n' || iii._claim(me, want, null, null, 0) from iii._workers me where id = w
+$$;
+
+-- Makes the next retry due now or, with `scheduled`, whichever job is next. Says if there was one.
+create or replace function iii._drain_skip_wait(w bigint, scheduled boolean, snoozed uuid[])
+returns text
+language sql as $$
+    with woken as (
+        update iii.queues set snoozed_until = null where scheduled and snoozed_until is not null
+        returning 1
+    ), hurried as (
+        update iii._jobs set run_at = clock_timestamp() where id = (
+            select j.id from iii._jobs j, iii._workers me, iii.queues q
+            where me.id = w and q.name = j.queue and not q.paused
+              and stage = 'ready' and worker is null and function_id = any (me.functions)
+              and run_at > statement_timestamp()
+              and (scheduled or attempt > attempt_base and j.id <> all (snoozed))
+            order by run_at, seq limit 1)
+        returning 1)
+    select (exists (select from woken) or exists (select from hurried))::text
+$$;
+
+-- Forgets every job and state key. The queues' settings stay, and so do running workers.
+create or replace function iii._reset() returns void
+language sql as $$
+    delete from iii._jobs;
+    delete from iii._finished;
+    delete from iii._failures;
+    delete from iii.dead_letters;
+    delete from iii._group_checks;
+    delete from iii._dedupe;
+    delete from iii._unstarted;
+    delete from iii._steps;
+    delete from iii._starts;
+    delete from iii._schedules;
+    delete from iii._audit;
+    delete from iii.state;
+    update iii.queues set paused = false, snoozed_until = null
+    where paused or snoozed_until is not null;
+$$;

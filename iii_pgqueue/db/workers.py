@@ -1,0 +1,72 @@
+"""Workers' rows: joining, heartbeats and leaving."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+from iii_pgqueue.codec import dumps
+from iii_pgqueue.db import schema
+from iii_pgqueue.db.call import Executor, array, ask
+from iii_pgqueue.sync_async import Op
+
+
+@dataclass(frozen=True, slots=True)
+class Declaration:
+    """What a worker tells the database about itself."""
+
+    id: str
+    supervisor: str
+    """The id of whoever sends its heartbeats."""
+    name: str
+    queues: Sequence[str]
+    functions: Sequence[str]
+    schedules: Sequence[str] = ()
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+
+
+class HeartbeatAnswer(NamedTuple):
+    pids: dict[str, int]
+    """The process of each of the supervisor's own workers."""
+    silent: dict[str, str]
+    """The name of each worker that has not been heard from in time."""
+    suspects: int
+    """Jobs that wait for a process of their own, and that this supervisor could run."""
+
+
+def declare(target: Executor, worker: Declaration, joining: bool) -> Op[object]:
+    """Add the worker or, unless it is `joining`, only update what it serves."""
+    row = asdict(worker) | {"protocol": schema.PROTOCOL}
+    return ask(target, "_declare_worker", dumps(row), joining)
+
+
+def rejoin(target: Executor, worker: str, epoch: int, held: Mapping[str, int]) -> Op[object]:
+    """Void the worker's calls in flight, and free its claims but for `held`: job, when claimed."""
+    return ask(target, "_rejoin_worker", worker, epoch, dumps(held))
+
+
+def remove(
+    target: Executor, worker: str, cause: str | None = None, overdue: bool = False
+) -> Op[int]:
+    """Take back the worker's jobs, and return how many. A `cause` says how its process died."""
+    return ask(target, "_remove_worker", worker, cause, overdue)
+
+
+def heartbeat(
+    target: Executor, supervisor: str, pids: Iterable[int], silence: float
+) -> Op[HeartbeatAnswer]:
+    answer = yield from ask(target, "_heartbeat", supervisor, array(pids), silence)
+    return HeartbeatAnswer(
+        {str(each["id"]): each["pid"] for each in answer["own"]},
+        {str(each["id"]): each["name"] for each in answer["silent"]},
+        answer["suspects"],
+    )
+
+
+def has_work(target: Executor, worker: str) -> Op[bool]:
+    """Whether a burst worker should stay."""
+    return ask(target, "_has_work", worker)

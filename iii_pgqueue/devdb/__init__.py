@@ -1,0 +1,1 @@
+"""A private local PostgreSQL server, for `iii-pg dev`, the demo and tests."""

@@ -1,0 +1,1 @@
+"""What operators are told: the doctor, explanations, health probes and metrics."""

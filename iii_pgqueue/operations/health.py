@@ -1,0 +1,88 @@
+"""A worker's probes and metrics, served from a process beside those that run jobs."""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+from functools import cached_property
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import TYPE_CHECKING
+
+from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.db.reports import Reports
+from iii_pgqueue.errors import IIIError
+
+if TYPE_CHECKING:
+    from iii_pgqueue.operations.metrics import Metrics
+
+_TEXT = "text/plain; charset=utf-8"
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class HealthServer(ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, listener: socket.socket, url: str | None, supervisor: str) -> None:
+        """`url` is None until a worker process has loaded the application."""
+        super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self._supervisor = supervisor
+        # Two connections, so that a probe does not wait behind a scrape.
+        self._reports = None if url is None else Reports(Pool(url, limit=2, timeout=10))
+
+    def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
+        if path == "/livez":
+            # This process dies with the supervisor, so an answer is proof enough.
+            return HTTPStatus.OK, _TEXT, b"alive\n"
+        if path == "/readyz":
+            if why := self._unready():
+                return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"{why}\n".encode()
+            return HTTPStatus.OK, _TEXT, b"ready\n"
+        if path == "/metrics":
+            return HTTPStatus.OK, _PROMETHEUS, self._metrics.text()
+        return HTTPStatus.NOT_FOUND, _TEXT, b"try /livez, /readyz or /metrics\n"
+
+    def _unready(self) -> str | None:
+        if self._reports is None:
+            return "the application is loading"
+        try:
+            return (
+                None
+                if self._reports.processes(self._supervisor)
+                else "no worker process has joined"
+            )
+        except IIIError:
+            return "the database does not answer"  # the details are not for whoever can connect
+
+    @cached_property
+    def _metrics(self) -> Metrics:
+        # Late, so that a worker that is only probed does not pay for the library.
+        from iii_pgqueue.operations.metrics import Metrics
+
+        return Metrics(self._reports, self._supervisor)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: HealthServer
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # a probe that gave up
+            super().handle()
+
+    def do_GET(self) -> None:
+        status, kind, body = self.server.answer(self.path.partition("?")[0])
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Probes come every few seconds, and would drown the worker's log."""

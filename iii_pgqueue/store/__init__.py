@@ -1,1 +1,0 @@
-"""The only code that speaks SQL. The queue's rules are the routines in `sql/`."""

@@ -1,0 +1,91 @@
+"""Heartbeats for a set of processes, and the recovery of jobs from workers that have none.
+
+Threads: the supervisor's only one or, in an embedded worker, the "heartbeat" thread.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from iii_pgqueue.db import workers
+from iii_pgqueue.db.call import LOCK_FAILURES
+from iii_pgqueue.db.connection import Connection
+from iii_pgqueue.errors import ConfigError, DatabaseError
+from iii_pgqueue.sync_async import run
+
+SIGN_OFF_SECONDS = 2.5
+"""How long a worker that is leaving waits for the database to take back its jobs."""
+NOT_SIGNED_OFF = "could not sign off, so other workers will take back any unfinished jobs"
+_TIMEOUT = 3
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+class Exit(NamedTuple):
+    cause: str | None = None
+    """Why the process died, if it did not leave on purpose."""
+    overdue: bool = False
+    """Whether it was killed over the timeout of its only job."""
+
+
+def liveness_seconds() -> float:
+    """How long a worker may be silent before it is presumed dead."""
+    text = os.environ.get("III_LIVENESS_SECONDS") or "10"
+    if not text.replace(".", "", 1).isdecimal() or not 1 <= float(text) <= 86_400:
+        raise ConfigError(f"III_LIVENESS_SECONDS must be from 1 to 86400, not {text!r}")
+    return float(text)
+
+
+class Heartbeat:
+    def __init__(self, url: str, supervisor: str) -> None:
+        self._url = url
+        self._id = supervisor
+        self._connection: Connection | None = None
+        self._silence = liveness_seconds()
+        self.interval = min(self._silence / 10, 1.0)
+        self._steady_since = self._beat_at = -math.inf
+
+    def beat(self, alive: Collection[int], exits: Mapping[int, Exit], reap: bool = True) -> int:
+        """Vouch for some processes, and retire the workers of those that have exited.
+
+        Returns how many suspects wait for a process of their own.
+        """
+        report = run(workers.heartbeat(self._connected(), self._id, alive, self._silence))
+        now = time.monotonic()
+        # After an outage everyone looks dead, so they get time to report.
+        if now > self._beat_at + 0.4 * self._silence:
+            self._steady_since = now
+        self._beat_at = now
+
+        for worker, pid in report.pids.items():
+            if pid in exits:
+                self._retire(worker, exits[pid])
+        if reap and now > self._steady_since + 0.8 * self._silence:
+            for worker, name in report.silent.items():
+                self._reap(worker, name)
+        return report.suspects
+
+    def close(self) -> None:
+        self._connection = None
+
+    def _reap(self, worker: str, name: str) -> None:
+        try:
+            jobs = self._retire(worker, Exit("its worker stopped sending heartbeats"))
+        except DatabaseError as error:
+            if error.sqlstate not in LOCK_FAILURES:  # another supervisor is at it
+                raise
+        else:
+            log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)
+
+    def _retire(self, worker: str, end: Exit) -> int:
+        return run(workers.remove(self._connected(), worker, end.cause, end.overdue))
+
+    def _connected(self) -> Connection:
+        if self._connection is None or self._connection.broken or self._connection.hung_up():
+            self._connection = Connection(self._url, connect_timeout=_TIMEOUT, timeout=_TIMEOUT)
+        return self._connection
