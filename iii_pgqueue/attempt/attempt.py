@@ -23,6 +23,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 from iii_pgqueue import codec
 from iii_pgqueue.attempt.guarded import OVERLAP
 from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.attempt.participant import Participant
 from iii_pgqueue.attempt.transaction import Transaction
 from iii_pgqueue.db import attempts, state
 from iii_pgqueue.db.attempts import AttemptId, Failure
@@ -67,6 +68,12 @@ class Revocation(NamedTuple):
     cause: str | None = None
 
 
+class Waiting(NamedTuple):
+    reason: str
+    since: float
+    """By the monotonic clock."""
+
+
 class AttemptContext(Protocol):
     """What an attempt needs from whoever claimed it: a worker, or `testing.drain`."""
 
@@ -75,6 +82,8 @@ class AttemptContext(Protocol):
     stopping: bool
     group_fields: Mapping[str, str | None]
     """For each known queue, the payload field that a job must have."""
+    resources: Any
+    """What the application's lifespan yielded."""
     caller: Context | None
     """The test's context variables, if `testing.drain` runs the attempts in its thread."""
 
@@ -103,7 +112,11 @@ class Attempt:
     transaction: Transaction | None = None
     job: Any = None
     """Its `Job`, made on first use."""
-    resources: ExitStack | None = None
+    held: ExitStack | None = None
+    """What `enter` has entered."""
+    waiting: Waiting | None = None
+    """Set while it can't get on for a reason of ours. Other threads read it, to report that."""
+    _participants: list[Participant] | None = None
     _last_read: tuple[StateKey, str | None] | None = None
     _opened: Future[None] | None = None
     _untimed_waits = 0
@@ -131,6 +144,12 @@ class Attempt:
     def succeeded(self) -> bool:
         """From then on, what the handler left running acts as if outside a job."""
         return self.state in ("ended", "recorded") and self.failure is None
+
+    @property
+    def participants(self) -> list[Participant]:
+        if self._participants is None:
+            self._participants = []
+        return self._participants
 
     def revoke(self, outcome: str, cause: str | None = None) -> None:
         """Take away the right to commit, and interrupt an async handler."""
@@ -167,8 +186,8 @@ class Attempt:
 
     def enter(self, resource: AbstractContextManager[T]) -> T:
         """Hold a resource until the handler ends. It is left before the commit."""
-        self.resources = self.resources or ExitStack()
-        return self.resources.enter_context(resource)
+        self.held = self.held or ExitStack()
+        return self.held.enter_context(resource)
 
     def read(self, key: StateKey, again: bool = True) -> Op[str | None]:
         """A key as this attempt sees it. Unless `again`, a value just read will do."""

@@ -49,6 +49,11 @@ class Job:
         return self._attempt.context.stopping
 
     @property
+    def resources(self) -> Any:
+        """What the application's `lifespan` yielded."""
+        return self._attempt.context.resources
+
+    @property
     def connection(self) -> psycopg.Connection[Any]:
         """A connection inside the job's transaction, which commits when the job completes."""
         return run(self._attempt.join()).connection()

@@ -55,11 +55,11 @@ def _handle(attempt: Attempt) -> Op[None]:
     try:
         value = yield Invoke(handler.function, payload)
     except BaseException as error:
-        if attempt.resources is not None:
-            attempt.resources.__exit__(type(error), error, error.__traceback__)
+        if attempt.held is not None:
+            attempt.held.__exit__(type(error), error, error.__traceback__)
         raise
-    if attempt.resources is not None:
-        attempt.resources.close()
+    if attempt.held is not None:
+        attempt.held.close()
     # A handler that held the GIL kept the watchdog from seeing this.
     if time.monotonic() > attempt.deadline:
         attempt.give_up("timed_out")

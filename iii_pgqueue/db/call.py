@@ -24,6 +24,8 @@ from iii_pgqueue.sync_async import Op
 DEADLOCK = "40P01"
 LOCK_TIMEOUT = "55P03"
 LOCK_FAILURES = (LOCK_TIMEOUT, DEADLOCK)
+_CANCELLED = "57014"
+_OUT_OF_RESOURCES = "53"
 _READ_ONLY = "25006"
 _UNDEFINED = ("3F000", "42883", "42P01")
 _OURS: dict[str | None, type[IIIError]] = {
@@ -104,6 +106,15 @@ def sqlstate_of(error: BaseException | None) -> str | None:
             return code
         error = error.__cause__
     return None
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a statement of ours failed through no fault of its own, and so may be sent again.
+
+    Such are a lock or statement timeout that the role sets, a deadlock, and a full disk.
+    """
+    code = sqlstate_of(error) or ""
+    return code in (*LOCK_FAILURES, _CANCELLED) or code.startswith(_OUT_OF_RESOURCES)
 
 
 def os_user() -> str:

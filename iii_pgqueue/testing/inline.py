@@ -47,6 +47,7 @@ class InlineWorker:
 
     worker_name = "drain"
     stopping = False
+    resources: Any = None
 
     def __init__(self, client: Client, connection: object) -> None:
         if current.get() is not None:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextvars import Context
+from typing import Any
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction
 from iii_pgqueue.attempt.registry import Registry
@@ -26,6 +27,7 @@ _READS = 200
 
 class WorkerContext:
     caller: Context | None = None
+    resources: Any = None
 
     def __init__(self, url: str, registry: Registry, worker_name: str) -> None:
         self.url = url
