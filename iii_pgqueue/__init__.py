@@ -2,9 +2,11 @@
 
 from iii_pgqueue.attempt import Job, current_job
 from iii_pgqueue.attempt.registry import EnqueueRequest
+from iii_pgqueue.client.call import Call
 from iii_pgqueue.client.client import Client, InitOptions, register_worker
 from iii_pgqueue.client.function import Function
 from iii_pgqueue.client.logger import Logger
+from iii_pgqueue.client.receipt import Receipt
 from iii_pgqueue.client.trigger import TriggerAction
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import (
@@ -24,6 +26,7 @@ from iii_pgqueue.errors import (
 )
 
 __all__ = [
+    "Call",
     "Client",
     "ConfigError",
     "DatabaseError",
@@ -37,6 +40,7 @@ __all__ = [
     "JobFailed",
     "JobRecord",
     "Logger",
+    "Receipt",
     "Reject",
     "Revoked",
     "SchemaError",

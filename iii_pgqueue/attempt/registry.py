@@ -58,6 +58,11 @@ class Registry:
         self.handlers[handler.id] = handler
         self.version += 1
 
+    def rebuild_result(self, function_id: str, value: Any) -> Any:
+        """A stored result as its task returned it. Any other function's stays plain JSON."""
+        handler = self.handlers.get(function_id)
+        return handler.rebuild_result(value) if handler and handler.rebuild_result else value
+
     def by_number(self) -> dict[str, Handler]:
         """The handlers by their place in a worker's declaration, as a claim names them."""
         return {str(n): each for n, each in enumerate(list(self.handlers.values()), 1)}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,13 +15,14 @@ from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.registry import EnqueueRequest, Schedule
 from iii_pgqueue.client.function import Function, Payload, Result
 from iii_pgqueue.client.internals import Internals
+from iii_pgqueue.client.receipt import Receipt, wait
 from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
 from iii_pgqueue.db import jobs, receipts
 from iii_pgqueue.db.enqueue import Duration, NewJob
 from iii_pgqueue.db.jobs import JobRecord
-from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed, WaitTimeout
-from iii_pgqueue.sync_async import Op, Sleep, twins
+from iii_pgqueue.errors import IIIError, InvalidInput
+from iii_pgqueue.sync_async import Op, twins
 from iii_pgqueue.worker.settings import MAX_RUNNING, Settings
 
 if TYPE_CHECKING:
@@ -122,7 +121,7 @@ class Client:
         dedupe_key: object = None,
         dedupe_for: Duration | None = None,
         metadata: Mapping[str, Any] | None = None,
-    ) -> Op[str]:
+    ) -> Op[Receipt[Any]]:
         """Add a job, and return its receipt. On `connection`, it commits when that does."""
         return self._producer.enqueue(
             function_id,
@@ -150,7 +149,7 @@ class Client:
         run_at: datetime | None = None,
         priority: int = 0,
         metadata: Mapping[str, Any] | None = None,
-    ) -> Op[list[str]]:
+    ) -> Op[list[Receipt[Any]]]:
         """Add a job for each payload, all or none, and return their receipts in order."""
         return self._producer.enqueue_many(
             function_id,
@@ -173,27 +172,7 @@ class Client:
 
     def _wait(self, receipt: str, timeout: Duration | None = None) -> Op[Any]:
         """The job's result. Raises `JobFailed` if it is dead or cancelled, or `TimeoutError`."""
-        receipt = receipts.parse(receipt)
-        limit = math.inf if timeout is None else codec.seconds(timeout, "timeout")
-        attempt, began = self._router.attempt(), time.monotonic()
-        # A test may have run the job inside the transaction that we are in.
-        found = yield from jobs.outcome(self._router.reader(), receipt)
-        while found and found[0] not in ("completed", "cancelled", "dead"):
-            waited = time.monotonic() - began
-            if waited >= limit:
-                raise WaitTimeout(f"job {receipt} is still {found[0]} after {limit:g} seconds")
-            if attempt:
-                attempt.check()
-            yield Sleep(min(0.002 + waited / 10, 0.25, limit - waited))
-            found = yield from jobs.outcome(self._router.pool, receipt)
-        if found is None:
-            raise InvalidInput(
-                f"there is no job {receipt}: it has expired, never existed or is not committed. A "
-                "job can't be awaited by the handler, or in the transaction, that enqueued it"
-            )
-        if found[0] != "completed":
-            raise JobFailed(receipt, found[0], found[2])
-        return found[1]
+        return wait(self._router, receipt, timeout)
 
     wait, wait_async = twins(_wait)
 

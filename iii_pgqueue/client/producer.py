@@ -9,8 +9,10 @@ from typing import Any
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.attempt.registry import EnqueueRequest
+from iii_pgqueue.client.receipt import Receipt, receipt_for
 from iii_pgqueue.client.router import Router
 from iii_pgqueue.db import enqueue, receipts
+from iii_pgqueue.db.call import Executor
 from iii_pgqueue.db.enqueue import Kind, NewJob
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.sync_async import Op
@@ -20,7 +22,7 @@ _BUFFERED_JOBS = 1000
 
 class Producer:
     def __init__(self, router: Router) -> None:
-        self._router = router
+        self.router = router
         self._registry = router.registry
 
     def kind(self, function_id: str, queue: str | None, settings: str | None) -> Kind:
@@ -37,6 +39,20 @@ class Producer:
     def job(
         self, kind: Kind, payload: Any, metadata: Mapping[str, Any] | None, parent: str | None
     ) -> NewJob:
+        extras = self._metadata(kind, payload, metadata)
+        return NewJob(
+            kind, receipts.new(), codec.encode(payload, "the payload"), parent or "", extras
+        )
+
+    def encoded_job(
+        self, kind: Kind, text: str, metadata: Mapping[str, Any] | None, parent: str | None
+    ) -> NewJob:
+        """Like `job`, for a payload that is already checked JSON text."""
+        payload = codec.decode(text) if self._registry.on_enqueue else None
+        extras = self._metadata(kind, payload, metadata)
+        return NewJob(kind, receipts.new(), text, parent or "", extras)
+
+    def _metadata(self, kind: Kind, payload: Any, metadata: Mapping[str, Any] | None) -> str:
         if metadata is not None and not isinstance(metadata, Mapping):
             raise InvalidInput(f"metadata must be a mapping, not {type(metadata).__name__}")
         if self._registry.on_enqueue:
@@ -44,10 +60,7 @@ class Producer:
             for hook in self._registry.on_enqueue:
                 hook(request)
             metadata = request.metadata
-        extras = codec.encode(metadata, "metadata") if metadata else ""
-        return NewJob(
-            kind, receipts.new(), codec.encode(payload, "the payload"), parent or "", extras
-        )
+        return codec.encode(metadata, "metadata") if metadata else ""
 
     def enqueue(
         self,
@@ -58,7 +71,7 @@ class Producer:
         connection: object = None,
         metadata: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Op[str]:
+    ) -> Op[Receipt[Any]]:
         kind = self.kind(function_id, queue, enqueue.settings(**options))
         return self.one(kind, payload, connection, metadata, options.get("dedupe_key") is not None)
 
@@ -71,13 +84,13 @@ class Producer:
         connection: object = None,
         metadata: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Op[list[str]]:
+    ) -> Op[list[Receipt[Any]]]:
         if "dedupe_key" in options:
             raise TypeError("enqueue_many takes no dedupe_key")
         kind = self.kind(function_id, queue, enqueue.settings(**options))
         made: list[str] = []
         yield from self.many(kind, payloads, connection, metadata, made.append)
-        return made
+        return [receipt_for(self.router, kind.function_id, id) for id in made]
 
     def one(
         self,
@@ -86,12 +99,16 @@ class Producer:
         connection: object,
         metadata: Mapping[str, Any] | None = None,
         deduplicated: bool = False,
-    ) -> Op[str]:
-        target = self._router.target(connection)
-        job = self.job(kind, payload, metadata, self._router.job_id())
-        if type(target) is Attempt and not deduplicated and target.buffer_jobs([job]):
-            return job.id
-        return (yield from enqueue.insert_one(target, job))
+    ) -> Op[Receipt[Any]]:
+        target = self.router.target(connection)
+        job = self.job(kind, payload, metadata, self.router.job_id())
+        return self.send(target, job, deduplicated)
+
+    def send(self, target: Executor, job: NewJob, deduplicated: bool) -> Op[Receipt[Any]]:
+        id = job.id
+        if type(target) is not Attempt or deduplicated or not target.buffer_jobs([job]):
+            id = yield from enqueue.insert_one(target, job)
+        return receipt_for(self.router, job.kind.function_id, id)
 
     def many(
         self,
@@ -106,7 +123,7 @@ class Producer:
             raise InvalidInput(
                 f"payloads must be a list or the like, not {type(payloads).__name__}"
             )
-        target, parent = self._router.target(connection), self._router.job_id()
+        target, parent = self.router.target(connection), self.router.job_id()
 
         def encoded() -> Iterator[NewJob]:
             for index, payload in enumerate(payloads):
