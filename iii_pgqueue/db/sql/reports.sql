@@ -27,20 +27,6 @@ begin
     return report;
 end $$;
 
-create or replace function iii._report_workers() returns text
-language sql stable as $$
-    select coalesce(json_agg(r order by name, id), '[]')::text from (
-        select w.*, id in (select id from iii._live_workers) as alive,
-               (select coalesce(sum(held), 0) from iii._slots where worker = id) as running
-        from iii.workers w) r
-$$;
-
--- How many of a supervisor's processes have joined and are heard from.
-create or replace function iii._report_processes(k bigint) returns text
-language sql stable as $$
-    select count(*)::text from iii._live_workers where supervisor = k
-$$;
-
 create or replace function iii._report_schedules() returns text
 language sql stable set jit = off as $$
     select coalesce(json_agg(r order by name), '[]')::text from (
@@ -49,14 +35,6 @@ language sql stable set jit = off as $$
                (select status from iii.job_status where id = last_job limit 1) as last_status,
                exists (select from iii._live_workers where name = any (schedules)) as active
         from iii._schedules) r
-$$;
-
--- Newest first. `before` is the `id` of the last entry of the previous page.
-create or replace function iii._report_audit(before bigint, n integer) returns text
-language sql stable as $$
-    select coalesce(json_agg(r order by id desc), '[]')::text from (
-        select id, at, actor, role, action, queue, job_id, detail from iii._audit
-        where id < coalesce(before, 9223372036854775807) order by id desc limit n) r
 $$;
 
 create or replace function iii._report_basics() returns text
