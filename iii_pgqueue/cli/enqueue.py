@@ -46,6 +46,26 @@ def _moment(text: str) -> datetime:
 @click.option("--priority", type=int, default=0, help="Higher goes first.")
 @click.option("--dedupe-key", help="Add nothing while a job with this key waits to start.")
 @click.option("--dedupe-for", type=float, metavar="SECONDS", help="Hold the key this long.")
+@click.option(
+    "--dedupe-until",
+    type=click.Choice(["started", "finished"]),
+    help="Hold the key until the job has got this far.",
+)
+@click.option(
+    "--debounce",
+    type=float,
+    metavar="SECONDS",
+    help="Wait this long. A duplicate replaces the payload, and starts the wait again.",
+)
+@click.option(
+    "--debounce-max", type=float, metavar="SECONDS", help="The longest wait after the first."
+)
+@click.option(
+    "--expires-in",
+    type=float,
+    metavar="SECONDS",
+    help="Cancel the job unless it starts this soon after it is due.",
+)
 @click.option("--metadata", metavar="JSON", help="An object that travels with the job.")
 @click.option("--wait", is_flag=True, help="Wait for each job, and print its result.")
 @pass_target

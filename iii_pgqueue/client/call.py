@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime
 from types import MappingProxyType
-from typing import Any, Generic, TypedDict
+from typing import Any, Generic, Literal, TypedDict
 
 from iii_pgqueue import codec
 from iii_pgqueue.client.producer import Producer
@@ -23,11 +23,15 @@ class BatchOptions(TypedDict, total=False):
     run_at: datetime | None
     priority: int
     metadata: Mapping[str, Any] | None
+    expires_in: Duration | None
 
 
 class EnqueueOptions(BatchOptions, total=False):
     dedupe_key: object
     dedupe_for: Duration | None
+    dedupe_until: Literal["started", "finished"] | None
+    debounce: Duration | None
+    debounce_max: Duration | None
 
 
 class Template:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt, Job
@@ -120,6 +120,10 @@ class Client:
         priority: int = 0,
         dedupe_key: object = None,
         dedupe_for: Duration | None = None,
+        dedupe_until: Literal["started", "finished"] | None = None,
+        debounce: Duration | None = None,
+        debounce_max: Duration | None = None,
+        expires_in: Duration | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Op[Receipt[Any]]:
         """Add a job, and return its receipt. On `connection`, it commits when that does."""
@@ -134,6 +138,10 @@ class Client:
             priority=priority,
             dedupe_key=dedupe_key,
             dedupe_for=dedupe_for,
+            dedupe_until=dedupe_until,
+            debounce=debounce,
+            debounce_max=debounce_max,
+            expires_in=expires_in,
         )
 
     enqueue, enqueue_async = twins(_enqueue)
@@ -148,6 +156,7 @@ class Client:
         delay: Duration | None = None,
         run_at: datetime | None = None,
         priority: int = 0,
+        expires_in: Duration | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Op[list[Receipt[Any]]]:
         """Add a job for each payload, all or none, and return their receipts in order."""
@@ -160,6 +169,7 @@ class Client:
             delay=delay,
             run_at=run_at,
             priority=priority,
+            expires_in=expires_in,
         )
 
     enqueue_many, enqueue_many_async = twins(_enqueue_many)

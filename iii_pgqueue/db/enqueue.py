@@ -57,6 +57,10 @@ def settings(
     priority: int = 0,
     dedupe_key: object = None,
     dedupe_for: Duration | None = None,
+    dedupe_until: str | None = None,
+    debounce: Duration | None = None,
+    debounce_max: Duration | None = None,
+    expires_in: Duration | None = None,
 ) -> str | None:
     """The options of an enqueue, checked, as `iii._insert` takes them."""
     chosen: dict[str, Any] = {}
@@ -80,6 +84,32 @@ def settings(
         if dedupe_key is None:
             raise InvalidInput("dedupe_for needs a dedupe_key")
         chosen["dedupe_for"] = codec.seconds(dedupe_for, "dedupe_for")
+    if dedupe_until is not None:
+        if dedupe_until not in ("started", "finished"):
+            raise InvalidInput(
+                f"dedupe_until must be 'started' or 'finished', not {dedupe_until!r:.80}"
+            )
+        if dedupe_key is None:
+            raise InvalidInput("dedupe_until needs a dedupe_key")
+        if dedupe_for is not None:
+            raise InvalidInput("give dedupe_for or dedupe_until, not both")
+        chosen["dedupe_until"] = dedupe_until
+    if debounce is not None:
+        if dedupe_key is None:
+            raise InvalidInput("debounce needs a dedupe_key")
+        if chosen.keys() & {"delay", "run_at", "dedupe_for"}:
+            raise InvalidInput("debounce can't be combined with delay, run_at or dedupe_for")
+        chosen["debounce"] = codec.seconds(debounce, "debounce")
+    if debounce_max is not None:
+        if debounce is None:
+            raise InvalidInput("debounce_max needs a debounce")
+        chosen["debounce_max"] = codec.seconds(debounce_max, "debounce_max")
+        if chosen["debounce_max"] < chosen["debounce"]:
+            raise InvalidInput("debounce_max must be at least debounce")
+    if expires_in is not None:
+        chosen["expires_in"] = codec.seconds(expires_in, "expires_in")
+        if not chosen["expires_in"]:
+            raise InvalidInput("expires_in must be over 0, or the job could never start")
     return codec.dumps(chosen) if chosen else None
 
 

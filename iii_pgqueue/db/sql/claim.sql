@@ -33,9 +33,9 @@ begin
     for i in 0 .. jsonb_array_length(positions) - 1 loop
         resume_at := positions -> i;
         select array_agg(ctid) as row_ids, array_agg(seq) as seqs, max(run_at) as run_at,
-               bool_or(dedupe_key is not null) as keyed
+               bool_or(dedupe_key is not null or expires_at is not null) as keyed
         into got
-        from (select ctid, run_at, seq, dedupe_key from iii._jobs
+        from (select ctid, run_at, seq, dedupe_key, expires_at from iii._jobs
               where queue = q and stage = 'ready' and priority = (resume_at -> 0)::integer
                 and (run_at, seq) > (iii._moment((resume_at -> 1)::bigint), (resume_at -> 2)::bigint)
                 and run_at <= moment
@@ -52,7 +52,7 @@ begin
         end if;
     end loop;
     if keyed then
-        row_ids := iii._free_keys(row_ids);
+        row_ids := iii._confirm_starts(row_ids);
     end if;
 end $$;
 

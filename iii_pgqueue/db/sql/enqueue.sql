@@ -55,7 +55,10 @@ begin
             to_json(q)));
     end if;
 
-    if config.type = 'fifo' then
+    if config.type = 'fifo' and options ? 'debounce' then
+        return json_build_object('index', 0, 'refused', format(
+            'queue %s is FIFO, and debounce would reorder its jobs', to_json(q)));
+    elsif config.type = 'fifo' then
         groups := array(select coalesce(iii._group_of(body, config.field), options ->> 'group')
                         from unnest(bodies) body);
         select g, n into bad from unnest(groups) with ordinality u (g, n)
@@ -72,12 +75,13 @@ begin
     -- sequence, and a job is never due earlier than that.
     if pg_current_xact_id() is not null and options is not null then
         due := coalesce((options ->> 'run_at')::timestamptz,
-                        clock_timestamp() + make_interval(secs => (options ->> 'delay')::float8));
+                        clock_timestamp() + make_interval(
+                            secs => coalesce(options ->> 'delay', options ->> 'debounce')::float8));
     end if;
 
     if options ? 'dedupe_key' then
-        holder := iii._take_key(q, options ->> 'dedupe_key', ids::uuid,
-                                (options ->> 'dedupe_for')::float8);
+        holder := iii._take_dedupe_key(q, fn, ids::uuid, options, bodies[1],
+                                       nullif(metadatas, '')::jsonb);
         if holder <> ids::uuid then
             return json_build_object('existing', holder);
         end if;
@@ -91,13 +95,14 @@ begin
         values (ids::uuid, due, due, 'ready', 0, q, fn, bodies[1]);
     else
         insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id,
-                               group_key, max_attempts, parent_id, dedupe_key, payload, metadata)
+                               group_key, max_attempts, parent_id, dedupe_key, payload, metadata,
+                               expires_at)
         select id, due, least(due, statement_timestamp()),
                case when g is null then 'ready' else 'parked' end::iii._stage,
                coalesce((options -> 'priority')::integer, case when config.priority_field is null
                    then 0 else iii._priority_of(body, config.priority_field, config.max_priority) end),
                q, fn, g, (options -> 'max_attempts')::integer, parent, options ->> 'dedupe_key',
-               body, metadata
+               body, metadata, due + make_interval(secs => (options ->> 'expires_in')::float8)
         from (select unnest(string_to_array(ids, e'\n')::uuid[]), unnest(bodies), unnest(groups),
                      unnest(string_to_array(parents, e'\n', '')::uuid[]),
                      unnest(string_to_array(metadatas, e'\n', '')::jsonb[])
@@ -114,7 +119,9 @@ end $$;
 create or replace function iii.enqueue(
     queue text, function_id text, payload jsonb,
     delay interval default null, run_at timestamptz default null, priority integer default 0,
-    dedupe_key text default null, dedupe_for interval default null, metadata jsonb default null
+    dedupe_key text default null, dedupe_for interval default null, metadata jsonb default null,
+    dedupe_until text default null, debounce interval default null,
+    debounce_max interval default null, expires_in interval default null
 ) returns uuid
 language plpgsql as $$
 declare
@@ -139,6 +146,20 @@ declare
         when run_at > '9999-12-31' then 'run_at must be before the year 10000'
         when dedupe_for not between '0' and '100 years' then 'dedupe_for must be from 0 to 100 years'
         when dedupe_for is not null and dedupe_key is null then 'dedupe_for needs a dedupe_key'
+        when dedupe_until not in ('started', 'finished')
+            then 'dedupe_until must be ''started'' or ''finished'''
+        when dedupe_until is not null and dedupe_key is null then 'dedupe_until needs a dedupe_key'
+        when dedupe_until is not null and dedupe_for is not null
+            then 'give dedupe_for or dedupe_until, not both'
+        when debounce not between '0' and '100 years' then 'debounce must be from 0 to 100 years'
+        when debounce is not null and dedupe_key is null then 'debounce needs a dedupe_key'
+        when debounce is not null and num_nonnulls(delay, run_at, dedupe_for) > 0
+            then 'debounce can''t be combined with delay, run_at or dedupe_for'
+        when debounce_max is not null and debounce is null then 'debounce_max needs a debounce'
+        when debounce_max not between debounce and '100 years'
+            then 'debounce_max must be from debounce to 100 years'
+        when expires_in <= '0' or expires_in > '100 years'
+            then 'expires_in must be over 0, and at most 100 years'
     end;
 begin
     if problem is null then
@@ -146,7 +167,10 @@ begin
             jsonb_strip_nulls(jsonb_build_object(
                 'delay', extract(epoch from delay), 'run_at', run_at,
                 'priority', nullif(priority, 0), 'dedupe_key', dedupe_key,
-                'dedupe_for', extract(epoch from dedupe_for))), '{}')::text);
+                'dedupe_for', extract(epoch from dedupe_for), 'dedupe_until', dedupe_until,
+                'debounce', extract(epoch from debounce),
+                'debounce_max', extract(epoch from debounce_max),
+                'expires_in', extract(epoch from expires_in))), '{}')::text);
     end if;
     if problem is not null or answer ? 'refused' then
         raise exception using errcode = 'invalid_parameter_value',

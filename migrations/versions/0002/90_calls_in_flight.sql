@@ -22,3 +22,13 @@ begin
     perform iii._notify_if_idle(queue);
 end $$;
 comment on function iii._ring is 'Kept by a revision.';
+
+-- That body doesn't say whose key it takes, so it shares any function's, as it always did.
+create or replace function iii._take_key(q text, k text, job uuid, seconds float8) returns uuid
+language plpgsql as $$
+begin
+    return iii._take_dedupe_key(
+        q, coalesce((select max(function_id) from iii._dedupe where queue = q and key = k), ''), job,
+        jsonb_strip_nulls(jsonb_build_object('dedupe_key', k, 'dedupe_for', seconds)), null, null);
+end $$;
+comment on function iii._take_key is 'Kept by a revision.';
