@@ -6,6 +6,7 @@ import os
 import re
 from urllib.parse import unquote
 
+from iii_pgqueue.config.address import Address
 from iii_pgqueue.config.document import ConfigSource, expand, read_document, within
 from iii_pgqueue.errors import ConfigError
 
@@ -24,6 +25,8 @@ _MALFORMED = (
 
 def resolve_database_url(argument: str | None = None, config_source: ConfigSource = None) -> str:
     """The argument, `$III_DATABASE_URL`, `database_url` or `$DATABASE_URL`, as libpq takes it."""
+    if isinstance(argument, Address):
+        return argument
     if argument is not None:
         # Even if empty: an unset shell variable must not select some other database.
         return _normalize(argument)

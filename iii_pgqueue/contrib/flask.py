@@ -16,11 +16,12 @@ from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.client.client import Client
-from iii_pgqueue.contrib import conninfo, run_command
+from iii_pgqueue.contrib import run_command
 from iii_pgqueue.contrib.sqlalchemy import (
     EngineTransaction,
     JobSession,
     Writes,
+    address_of,
     has_pending,
     job_connection,
 )
@@ -76,9 +77,7 @@ class _Database:
             )
         self.engine: Engine = engine
         self.sessions: scoped_session[Any] = db.session
-        options = db._engine_options | app.config["SQLALCHEMY_ENGINE_OPTIONS"]
-        arguments = engine.dialect.create_connect_args(engine.url)[1]
-        self.url = conninfo({**arguments, **options.get("connect_args", {})})
+        self.url = address_of(engine)
 
         factory = db.session.session_factory
         if not issubclass(factory.class_, _JobAware):

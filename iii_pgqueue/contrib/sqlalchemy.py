@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from iii_pgqueue.attempt import Attempt, Transaction
 from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.attempt.transaction import ENDED, DriverTransaction
+from iii_pgqueue.config.address import Address
+from iii_pgqueue.contrib import conninfo
 from iii_pgqueue.db.call import Call
 from iii_pgqueue.errors import DatabaseUnavailable, TransactionError
 from iii_pgqueue.sync_async import Blocking, Op, run
@@ -60,6 +62,19 @@ def job_connection(attempt: Attempt, session: Session) -> Connection | None:
         binding = _binding(attempt)
     binding.admit(session)
     return binding.connection
+
+
+def address_of(engine: Engine) -> Address:
+    """The engine's database, reached through its `creator` and its connection events."""
+
+    def open_connection(_: Mapping[str, Any]) -> Any:
+        # From a copy of the pool, so that ours neither waits for the application's nor fills it.
+        pooled = engine.pool.recreate().connect()
+        driver = pooled.driver_connection
+        pooled.detach()
+        return driver
+
+    return Address(conninfo(engine.dialect.create_connect_args(engine.url)[1]), open_connection)
 
 
 def has_pending(session: Session) -> bool:

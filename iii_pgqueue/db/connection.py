@@ -7,63 +7,48 @@ relies on session state, so it works through a transaction pooler.
 from __future__ import annotations
 
 import asyncio
-import os
 import select
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
+from psycopg.sql import quote
 
-from iii_pgqueue.config import redact
+from iii_pgqueue.db import login
 from iii_pgqueue.db.call import Call, server_error
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import Op, run
 
 BEGIN = "begin isolation level read committed"
+OWN_ROLE = "reset role"
+"""Returns to the connection's role, which may be one that it took after logging in."""
 
-# So that a peer that has vanished is noticed in seconds, not hours. The URL overrides them.
-_DEFAULTS = {
-    "fallback_application_name": "iii-pgqueue",
-    "keepalives_idle": 10,
-    "keepalives_interval": 2,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 16_000,
-}
 _PROBE = """select pg_catalog.pg_backend_pid() || ' '
     || pg_catalog.current_setting('default_transaction_isolation')"""
 
 
-class _Psycopg(psycopg.Connection[Any]):
-    def __del__(self, *_: object) -> None:
-        """No warning: a client needs no closing, and libpq's handle closes itself."""
-
-
-def connection_settings(url: str, connect_timeout: int = 10) -> dict[str, Any]:
-    settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
-    if "PGCONNECT_TIMEOUT" not in os.environ:
-        settings.setdefault("connect_timeout", connect_timeout)
-    if "," in settings.get("host", ""):
-        settings.setdefault("target_session_attrs", "read-write")
-    return settings | {"client_encoding": "UTF8"}
-
-
 class Connection:
+    _take_role: str | None = None
+    _added: Sequence[int] = ()
+    """The places of the statements that `_with_role` added to those last sent."""
+
     def __init__(self, url: str, connect_timeout: int = 10, timeout: float | None = None) -> None:
         """`timeout` is how long an answer may take, unless the call has a limit of its own."""
         self._timeout = timeout
-        try:
-            self.pgconn = _Psycopg.connect(**connection_settings(url, connect_timeout)).pgconn
-        except psycopg.Error as error:
-            raise DatabaseUnavailable(redact(f"can't reach the database: {error}", url)) from None
+        driver, role = login.connect(url, connect_timeout)
+        login.close_with(self, driver)
+        self.pgconn = driver.pgconn
         self._socket = _Socket(self.pgconn.socket)
         self.idle_since = time.monotonic()
         pid, isolation = str(*run(self.batch([_PROBE], connect_timeout))).split(" ", 1)
         self.pooled = int(pid) != self.pgconn.backend_pid
         self._read_committed = isolation == "read committed"
+        if role is not None:
+            # Behind a pooler the session is not ours to keep, so each transaction takes the role.
+            self._take_role = f"select pg_catalog.set_config('role', {quote(role)}, {self.pooled})"
+            run(self.batch(["select" if self.pooled else self._take_role], connect_timeout))
 
     @property
     def broken(self) -> bool:
@@ -101,6 +86,8 @@ class Connection:
 
     def send(self, statements: Sequence[Call | str], timeout: float | None = None) -> Op[None]:
         pgconn, socket = self.pgconn, self._socket
+        if self._take_role is not None:
+            statements = self._with_role(statements, self._take_role)
         timeout = timeout or self._timeout
         socket.deadline = None if timeout is None else time.monotonic() + timeout
         try:
@@ -120,6 +107,22 @@ class Connection:
                 pgconn.consume_input()
         except BaseException as error:
             raise self._abandon(error) from None
+
+    def _with_role(self, statements: Sequence[Call | str], take: str) -> list[Call | str]:
+        """Take the role again wherever it would be lost."""
+        sent: list[Call | str] = []
+        self._added = added = list[int]()
+        needed = self.pooled and not self.broken and self.idle
+        for statement in [*statements, None]:
+            text = statement if isinstance(statement, str) else ""
+            # A BEGIN that names an isolation level must come before any query.
+            if needed and not text.startswith("begin") and (statement or sent[-1] != "commit"):
+                added.append(len(sent))
+                sent.append(take)
+            if statement is not None:
+                sent.append(statement)
+            needed = text == OWN_ROLE or (self.pooled and text.startswith(("begin", "commit")))
+        return sent
 
     def receive(self) -> Op[list[str | None]]:
         """The first value that each statement sent has returned."""
@@ -148,6 +151,8 @@ class Connection:
         except BaseException as error:
             raise self._abandon(error) from None
         if failure is None:
+            for place in reversed(self._added):
+                del answers[place]
             return answers
         if isinstance(failure, DatabaseUnavailable):
             self.close()

@@ -14,9 +14,8 @@ import psycopg
 from psycopg.sql import quote
 
 from iii_pgqueue.config import Config, redact
-from iii_pgqueue.db import install, schema
+from iii_pgqueue.db import install, login, schema
 from iii_pgqueue.db.call import LOCK_FAILURES, os_user
-from iii_pgqueue.db.connection import connection_settings
 from iii_pgqueue.db.queues import QueueChange
 from iii_pgqueue.errors import (
     ConfigError,
@@ -162,10 +161,15 @@ def _configure_sql(config: Config | None, mode: str) -> str:
 
 @contextmanager
 def _transaction(url: str) -> Iterator[psycopg.Cursor[Any]]:
+    connection, role = login.connect(url)
     try:
-        with psycopg.connect(**connection_settings(url), prepare_threshold=None) as connection:
+        with connection:
+            connection.autocommit = False
             connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-            yield connection.cursor()
+            cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row)
+            if role is not None:
+                cursor.execute("select pg_catalog.set_config('role', %s, true)", [role])
+            yield cursor
     except psycopg.Error as error:
         raise DatabaseUnavailable(redact(f"can't reach the database: {error}", url)) from None
 

@@ -18,6 +18,7 @@ from functools import partial
 
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
+from iii_pgqueue.worker import credentials
 from iii_pgqueue.worker.child import HURRY, Child
 from iii_pgqueue.worker.heartbeat import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Heartbeat
 from iii_pgqueue.worker.service import ThrottledLog
@@ -130,7 +131,9 @@ class Supervisor:
         for child in list(self._children):
             end = child.poll()
             if self._heartbeat is None and "ready" in child.said:
-                self._on_ready(child.said["ready"])
+                self._on_ready(
+                    credentials.address(child.said["ready"], lambda: self._load()[0].url)
+                )
             if end is not None:
                 self._children.remove(child)
                 self._on_exit(child, end)
@@ -228,7 +231,7 @@ class Supervisor:
         signal.signal(HURRY, lambda *_: worker.stop(grace=0))
         worker.prepare()
         # Said before any job runs, so that a death in one is not taken for a false start.
-        child.say("ready", settings.url)
+        child.say("ready", credentials.describe(settings.url))
         worker.start()
         worker.wait()
         if worker.finished and not solo:

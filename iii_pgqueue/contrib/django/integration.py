@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -13,11 +13,13 @@ from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django.db import Error, connections
+from django.db.utils import load_backend
 from django.utils.connection import ConnectionProxy
 
 from iii_pgqueue.attempt import Attempt, current
 from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.log import job_fields
+from iii_pgqueue.config.address import Address
 from iii_pgqueue.contrib import conninfo
 from iii_pgqueue.contrib.django import conf
 from iii_pgqueue.contrib.django.wrappers import JobWrapper, WaitingWrapper
@@ -36,13 +38,13 @@ log = logging.getLogger("iii_pgqueue.worker")
 
 class DjangoIntegration(Integration):
     def __init__(self) -> None:
-        self._url: tuple[dict[str, Any], str] = {}, ""
+        self._url: tuple[list[Any] | None, str] = None, ""
         self._thread = threading.local()
 
     def database_url(self) -> str:
         # Every thread's connection shares this dict, which the test runner edits in place.
         live = connections.settings.get(conf.alias())
-        if live != self._url[0]:
+        if _identity(live) != self._url[0]:
             self._url = _url_of(conf.alias())
         return self._url[1]
 
@@ -147,15 +149,35 @@ class _CleanUp(Await):
             await asyncio.wait([asyncio.wrap_future(self.future)], timeout=_CLEAN_UP_SECONDS)
 
 
-def _url_of(alias: str) -> tuple[dict[str, Any], str]:
+def _url_of(alias: str) -> tuple[list[Any], str]:
     if alias not in connections or connections[alias].vendor != "postgresql":
         raise ConfigError(f"III['DATABASE'] must name a PostgreSQL database, and {alias!r} is not")
-    connection = connections.create_connection(alias)
-    live, arguments = connection.settings_dict, connection.get_connection_params()
-    if role := live["OPTIONS"].get("assume_role"):
-        escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
-        arguments["options"] = f"{arguments.get('options', '')} -c role={escaped}"
-    return {**live, "OPTIONS": dict(live["OPTIONS"])}, conninfo(arguments)
+    live = connections.settings[alias]
+    # Django's pool is for requests: a worker would keep its connections for good.
+    options = {key: value for key, value in live["OPTIONS"].items() if key != "pool"}
+    backend, settings = load_backend(live["ENGINE"]).DatabaseWrapper, live | {"OPTIONS": options}
+
+    def open_connection(defaults: Mapping[str, Any]) -> Any:
+        wrapper = backend(dict(settings), alias)
+        return wrapper.get_new_connection({**defaults, **wrapper.get_connection_params()})
+
+    # From the settings alone, since a backend may call a service for each password.
+    named = {
+        "dbname": "NAME",
+        "user": "USER",
+        "password": "PASSWORD",
+        "host": "HOST",
+        "port": "PORT",
+    }
+    name = conninfo(options | {key: live[entry] for key, entry in named.items() if live[entry]})
+    address = Address(name, open_connection, options.get("assume_role"))
+    return _identity(live), address
+
+
+def _identity(live: Mapping[str, Any] | None) -> list[Any]:
+    """The settings that say which database this is. A backend may keep its own notes among them."""
+    keys = "ENGINE", "NAME", "USER", "PASSWORD", "HOST", "PORT"
+    return [] if live is None else [*(live[key] for key in keys), dict(live["OPTIONS"])]
 
 
 def _adopt_thread() -> None:

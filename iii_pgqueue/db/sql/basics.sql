@@ -40,16 +40,29 @@ language sql volatile as $$
             || substr(replace(gen_random_uuid()::text, '-', ''), 14))::uuid
 $$;
 
+-- A session belongs to the role that logged in, so a role taken with SET ROLE may not end it.
+create or replace function iii._terminate_as_login(pids integer[]) returns void
+language plpgsql set role = 'none' as $$
+begin
+    perform pg_terminate_backend(pid) from unnest(pids) pid;
+end $$;
+
 -- Ends the transactions that hold these advisory locks, which is how a frozen worker's row locks
 -- are freed. It works through a pooler, and needs only the same role.
 create or replace function iii._terminate(keys bigint[]) returns void
 language plpgsql as $$
+declare
+    pids constant integer[] := array(
+        select pid from pg_locks
+        where locktype = 'advisory' and objsubid = 1 and granted and pid <> pg_backend_pid()
+          and database = (select oid from pg_database where datname = current_database())
+          and (classid::bigint << 32 | objid::bigint) = any (keys));
 begin
-    perform pg_terminate_backend(pid)
-    from pg_locks
-    where locktype = 'advisory' and objsubid = 1 and granted and pid <> pg_backend_pid()
-      and database = (select oid from pg_database where datname = current_database())
-      and (classid::bigint << 32 | objid::bigint) = any (keys);
+    begin
+        perform pg_terminate_backend(pid) from unnest(pids) pid;
+    exception when insufficient_privilege then
+        perform iii._terminate_as_login(pids);
+    end;
 exception when insufficient_privilege then
     raise warning 'iii: may not end the transaction of a worker that runs as another role';
 end $$;
