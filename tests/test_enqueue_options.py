@@ -185,7 +185,7 @@ def test_python_and_sql_refuse_the_same_options(db, echo, options, message):
 def test_sql_and_the_command_take_the_options(db, project):
     flags = "--dedupe-until finished --debounce 60 --debounce-max 90 --expires-in 5 --dedupe-key k"
     first = project.run("enqueue", "default", "f", "1", *flags.split()).stdout.strip()
-    stored = """select payload, expires_at - run_at, until_finished from iii._jobs, iii._dedupe"""
+    stored = "select payload, j.expires_at - run_at, until_finished from iii._jobs j, iii._dedupe"
     assert db.rows(stored) == [(1, 5 * SECOND, True)]
     again = db.value(
         """select iii.enqueue('default', 'f', '2', dedupe_key => 'k', dedupe_until => 'finished',

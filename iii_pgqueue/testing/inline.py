@@ -140,7 +140,8 @@ class InlineWorker:
             claim = run(testing.claim(self, self._id, want))
             if claim.jobs:
                 return attempts_of(claim, self, self._handlers, timed=False)[0]
-            if claim.resume is None:
+            # `last` with no jobs: the one that was due had expired, or was put off.
+            if claim.resume is None and claim.last is None:
                 return None
 
     def _perform(self, attempt: Attempt) -> None:
