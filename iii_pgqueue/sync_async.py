@@ -120,6 +120,15 @@ class StallsLoop:
         return False
 
 
+run_coroutine: contextvars.ContextVar[Callable[[Coroutine[Any, Any, Any]], Any] | None] = (
+    contextvars.ContextVar("iii_run_coroutine", default=None)
+)
+"""How to run a coroutine that a `def` returned, as a decorated `async def` does, and wait for it.
+
+A worker sets it, so that they all share its one loop, and with it the application's clients.
+"""
+
+
 class Invoke:
     """A call of a user's function, which may be `def` or `async def`."""
 
@@ -133,6 +142,8 @@ class Invoke:
         value = self.function(*self.arguments)
         if type(value) is not CoroutineType:
             return value
+        if (shared := run_coroutine.get()) is not None and not in_event_loop():
+            return shared(value)
         # In a thread of its own, since this one may already be running a loop.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(contextvars.copy_context().run, asyncio.run, value).result()

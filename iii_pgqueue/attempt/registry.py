@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -44,6 +45,12 @@ class Registry:
     schedules: dict[str, Schedule] = field(default_factory=dict)
     on_enqueue: list[Callable[[EnqueueRequest], object]] = field(default_factory=list)
     around_job: list[Callable[[Job], Iterator[None]]] = field(default_factory=list)
+    lifespan: Callable[[], Any] | None = None
+    """A generator function, `def` or `async def`."""
+    after_death: list[Callable[[Attempt], object]] = field(default_factory=list)
+    """For error trackers: called in the worker once an attempt has made its job a dead letter."""
+    before_exit: list[Callable[[], object]] = field(default_factory=list)
+    """For telemetry: flushes it, in a forked worker, which runs no inherited `atexit` hook."""
     integration: Integration = field(default_factory=Integration)
     version: int = 0
     """Rises with each declaration, so that a running worker notices."""
@@ -82,6 +89,16 @@ def integration_of(attempt: Attempt) -> Integration:
     registry = attempt.context.registry
     assert isinstance(registry, Registry)
     return registry.integration
+
+
+def report_death(attempt: Attempt) -> None:
+    registry = attempt.context.registry
+    assert isinstance(registry, Registry)
+    for hook in registry.after_death:
+        try:
+            hook(attempt)
+        except Exception:  # the caller has other jobs to see to
+            logging.getLogger("iii_pgqueue.worker").exception("could not report a dead job")
 
 
 def _origin(function: object) -> str:

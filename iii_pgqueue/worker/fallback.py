@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable
 from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.attempt.log import job_fields
+from iii_pgqueue.attempt.registry import report_death
 from iii_pgqueue.db import attempts
 from iii_pgqueue.db.attempts import Failure
 from iii_pgqueue.db.call import LOCK_FAILURES, sqlstate_of
@@ -90,12 +91,14 @@ def log_failure(attempt: Attempt, fate: str | None) -> None:
     failure = attempt.failure
     if failure is None or failure.summary is None or fate == "gone":
         return
+    if fate == "dead":
+        report_death(attempt)
     level, sequel = {
         "dead": (logging.ERROR, "moved to the dead letters"),
         "cancelled": (logging.INFO, "it won't run again"),
     }.get(fate or "", (logging.WARNING, "it will run again"))
     if log.isEnabledFor(level):
-        message, extra = f"{failure.summary}; {sequel}", job_fields(attempt)
+        message, extra = f"{failure.summary}; {sequel}", job_fields(attempt) | {"fate": fate}
         record = log.makeRecord(log.name, level, __file__, 0, message, (), None, extra=extra)
         # The stored traceback, not the error: its text is escaped and capped.
         record.exc_text = failure.detail.rstrip() if failure.detail else None

@@ -24,11 +24,12 @@ from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.cursor import Cursor
 from iii_pgqueue.worker.fallback import FallbackCompleter, log_failure
+from iii_pgqueue.worker.limits import ProcessLimits
 from iii_pgqueue.worker.listener import EVERYTHING, Listener
 from iii_pgqueue.worker.membership import Membership
 from iii_pgqueue.worker.queue import Queue
 from iii_pgqueue.worker.runners import Tasks, Threads
-from iii_pgqueue.worker.service import Service
+from iii_pgqueue.worker.service import Service, new_queue
 from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.watchdog import Watchdog
 
@@ -49,7 +50,7 @@ class Loop:
         self._watchdog = watchdog
         self._held = watchdog.held
         # Ended attempts, and the names of queues to look at.
-        self._inbox: SimpleQueue[Attempt | str] = SimpleQueue()
+        self._inbox: SimpleQueue[Attempt | str] = new_queue()
         self._ended: deque[Attempt] = deque()
         self._queues: dict[str, Queue] = {}
         self._joined = True
@@ -58,6 +59,7 @@ class Loop:
         self._suspect_running = False
         self.finished = False
         """Whether a burst or solo worker has run out of work."""
+        self.limits = ProcessLimits(settings.max_jobs, settings.max_memory, watchdog.alarm)
         self.member = Membership(settings, context)
         self.threads, self.tasks = (
             Threads(context.registry, self._inbox.put),
@@ -108,8 +110,8 @@ class Loop:
         running = len(self._held) - len(self._ended)
         self._suspect_running &= running > 0
         if self._suspect_running or now < self._suspects_until:
-            return 0 if running else 1
-        return self._settings.max_running - running
+            return 0 if running else self.limits.room(1)
+        return self.limits.room(self._settings.max_running - running)
 
     def _collect(self) -> None:
         """Wait until there is something to report or to ask for."""
@@ -275,6 +277,7 @@ class Loop:
         claim.received = now
         started = attempts_of(claim, self._context, self.member.handlers)
         self._watchdog.hold(started)
+        self.limits.claimed += len(started)
         if plain := [attempt for attempt in started if not attempt.handler.is_async]:
             self.threads.start(plain)
         if len(plain) < len(started):

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import logging
+import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from iii_pgqueue.errors import IIIError
 
 log = logging.getLogger("iii_pgqueue.worker")
 
 _QUIET_SECONDS = 30.0
+
+
+def new_queue() -> queue.SimpleQueue[Any]:
+    """The class is looked up late, since gevent replaces it when the application is imported."""
+    return queue.SimpleQueue()
 
 
 class ThrottledLog:

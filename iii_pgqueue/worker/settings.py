@@ -32,6 +32,9 @@ class Settings:
     supervisor: str = field(default_factory=new_id)
     solo: bool = False
     """Run only suspects, one at a time, and leave when there are none."""
+    max_jobs: int | None = None
+    max_memory: int | None = None
+    """In bytes."""
 
     @property
     def worker_name(self) -> str:

@@ -20,7 +20,7 @@ from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.db import attempts as db_attempts
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
-from iii_pgqueue.worker.service import Service
+from iii_pgqueue.worker.service import Service, new_queue
 
 STUCK_SECONDS = 5.0
 """How long a handler may go on after it was revoked."""
@@ -34,8 +34,11 @@ class Deadline:
     A handler that never lets go of the GIL stops the watchdog too, so the supervisor must act.
     """
 
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, 9)
+    SIZE = 9
+
+    def __init__(self, file: int = -1) -> None:
+        """`file` is the descriptor of one of `SIZE` bytes, which unlike memory survives an exec."""
+        self._memory = mmap.mmap(file, self.SIZE)
         self.set(math.inf)
 
     def get(self) -> float:
@@ -61,7 +64,7 @@ class Watchdog:
         self._context = context
         self._deadline = deadline
         self._lock = threading.Lock()
-        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._alarm: SimpleQueue[None] = new_queue()
         self._revoked: deque[Attempt] = deque()
         self._seen: set[Attempt] = set()
         self._urgent = False
