@@ -12,7 +12,7 @@ from iii_pgqueue.cli import logs
 from iii_pgqueue.cli.application import find_client
 from iii_pgqueue.cli.common import Target, listen, pass_target
 from iii_pgqueue.worker.heartbeat import liveness_seconds
-from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_RUNNING, Settings
+from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_CONNECTIONS, MAX_RUNNING, Settings
 from iii_pgqueue.worker.supervisor import Supervisor
 
 _POSITIVE = click.IntRange(1)
@@ -23,6 +23,12 @@ _POSITIVE = click.IntRange(1)
 @click.option("-q", "--queue", "queues", multiple=True, help="A queue to serve. Default: all.")
 @click.option("--processes", type=_POSITIVE, default=1, help="Worker processes to keep running.")
 @click.option("--max-running", type=_POSITIVE, default=MAX_RUNNING, help="Jobs in one process.")
+@click.option(
+    "--max-connections",
+    type=_POSITIVE,
+    default=MAX_CONNECTIONS,
+    help="Jobs in one process that may hold a database connection.",
+)
 @click.option("--burst", is_flag=True, help="Exit when there is nothing left to run.")
 @click.option(
     "--grace",
@@ -47,6 +53,7 @@ def command(
     queues: tuple[str, ...],
     processes: int,
     max_running: int,
+    max_connections: int,
     burst: bool,
     grace: float,
     health_port: int | None,
@@ -82,7 +89,7 @@ def command(
         # What was imported lives for ever, and each collection would walk it again.
         gc.freeze()
         return client.internals.worker_settings(
-            queues, burst, max_running
+            queues, burst, max_running, max_connections
         ), client.internals.registry
 
     logs.configure(log_format, log_level)

@@ -23,7 +23,7 @@ from iii_pgqueue.db.enqueue import Duration, NewJob
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
 from iii_pgqueue.sync_async import Op, twins
-from iii_pgqueue.worker.settings import MAX_RUNNING, Settings
+from iii_pgqueue.worker.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
 
 if TYPE_CHECKING:
     from iii_pgqueue.cron import Cron
@@ -265,16 +265,27 @@ class Client:
         burst: bool = False,
         *,
         max_running: int = MAX_RUNNING,
+        max_connections: int = MAX_CONNECTIONS,
     ) -> None:
         """Work in this process until SIGTERM, Ctrl-C or `shutdown`.
 
         With `burst`, until nothing that it can run is running, due or awaiting a retry.
         """
-        self._embed(self.internals.worker_settings(queues, burst, max_running)).run()
+        self._embed(
+            self.internals.worker_settings(queues, burst, max_running, max_connections)
+        ).run()
 
-    def start(self, queues: Iterable[str] | None = None, *, max_running: int = MAX_RUNNING) -> None:
+    def start(
+        self,
+        queues: Iterable[str] | None = None,
+        *,
+        max_running: int = MAX_RUNNING,
+        max_connections: int = MAX_CONNECTIONS,
+    ) -> None:
         """Work in background threads until `shutdown`."""
-        self._embed(self.internals.worker_settings(queues, False, max_running)).start()
+        self._embed(
+            self.internals.worker_settings(queues, False, max_running, max_connections)
+        ).start()
 
     def shutdown(self, grace: Duration | None = None) -> None:
         """Stop working, hand back what outlasts the grace, and close idle connections."""

@@ -23,11 +23,12 @@ class Internals:
         self._worker_name = worker_name
 
     def worker_settings(
-        self, queues: Iterable[str] | None, burst: bool, max_running: int
+        self, queues: Iterable[str] | None, burst: bool, max_running: int, max_connections: int
     ) -> Settings:
-        if not isinstance(max_running, int) or max_running < 1:
-            raise InvalidInput("max_running must be a whole number above 0")
+        for name, limit in (("max_running", max_running), ("max_connections", max_connections)):
+            if not isinstance(limit, int) or limit < 1:
+                raise InvalidInput(f"{name} must be a whole number above 0")
         listed = [queues] if isinstance(queues, str) else queues or ()
         names = [codec.name(queue, "queue") for queue in listed] or None
         url, config = self.router.pool.url, self.router.config
-        return Settings(url, config, self._worker_name, names, burst, max_running)
+        return Settings(url, config, self._worker_name, names, burst, max_running, max_connections)

@@ -47,7 +47,7 @@ class Pool:
         finally:
             self.release(connection)
 
-    def acquire(self) -> Op[Connection]:
+    def acquire(self, connect_timeout: int = 10) -> Op[Connection]:
         # Those who would give a connection back may be tasks of the loop that we'd stall.
         overdraw = self._in_use >= self.limit and (yield StallsLoop())
         with self._lock:
@@ -68,7 +68,7 @@ class Pool:
         if connection is not None and not connection.hung_up():
             return connection
         try:
-            fresh: Connection = yield Blocking(partial(Connection, self.url))
+            fresh: Connection = yield Blocking(partial(Connection, self.url, connect_timeout))
         except BaseException:
             self.release(None)
             raise

@@ -67,6 +67,10 @@ def heartbeat(
     )
 
 
+def set_status(target: Executor, worker: str, status: Mapping[str, object]) -> Op[object]:
+    return ask(target, "_set_worker_status", worker, dumps(status))
+
+
 def has_work(target: Executor, worker: str) -> Op[bool]:
     """Whether a burst worker should stay."""
     return ask(target, "_has_work", worker)

@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iii_pgqueue.db import workers
 from iii_pgqueue.db.call import LOCK_FAILURES
@@ -49,6 +49,7 @@ class Heartbeat:
         self._silence = liveness_seconds()
         self.interval = min(self._silence / 10, 1.0)
         self._steady_since = self._beat_at = -math.inf
+        self._sent: dict[str, dict[str, Any]] = {}  # worker: the status that the database has
 
     def beat(self, alive: Collection[int], exits: Mapping[int, Exit], reap: bool = True) -> int:
         """Vouch for some processes, and retire the workers of those that have exited.
@@ -68,6 +69,16 @@ class Heartbeat:
         if reap and now > self._steady_since + 0.8 * self._silence:
             for worker, name in report.silent.items():
                 self._reap(worker, name)
+        self._sent = {worker: sent for worker, sent in self._sent.items() if worker in report.pids}
+        statuses = alive if isinstance(alive, Mapping) else {}
+        for worker, pid in report.pids.items():
+            if (
+                pid in statuses
+                and (status := statuses[pid].read())
+                and status != self._sent.get(worker)
+            ):
+                run(workers.set_status(self._connected(), worker, status))
+                self._sent[worker] = status
         return report.suspects
 
     def close(self) -> None:

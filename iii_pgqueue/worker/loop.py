@@ -68,6 +68,7 @@ class Loop:
         self.fallback = FallbackCompleter(self._inbox.put)
         self.listener = Listener(settings.url, self._inbox.put)
         self.service = Service("exchange", self._run_once)
+        self.services = [self.service, self.listener.service, self.fallback.service]
 
     def nudge(self) -> None:
         self._inbox.put(EVERYTHING)

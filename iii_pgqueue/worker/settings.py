@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from iii_pgqueue.config import ConfigSource
 
 MAX_RUNNING = 1000
+MAX_CONNECTIONS = 32
 GRACE_SECONDS = 25.0
 
 
@@ -28,6 +29,8 @@ class Settings:
     """None for all, those added later included."""
     burst: bool = False
     max_running: int = MAX_RUNNING
+    max_connections: int = MAX_CONNECTIONS
+    """How many of its jobs may hold a connection at once."""
     grace: float = GRACE_SECONDS
     supervisor: str = field(default_factory=new_id)
     solo: bool = False

@@ -21,6 +21,7 @@ from iii_pgqueue.db import attempts as db_attempts
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.service import Service, new_queue
+from iii_pgqueue.worker.status import SharedStatus
 
 STUCK_SECONDS = 5.0
 """How long a handler may go on after it was revoked."""
@@ -34,11 +35,12 @@ class Deadline:
     A handler that never lets go of the GIL stops the watchdog too, so the supervisor must act.
     """
 
-    SIZE = 9
+    SIZE = 16 + SharedStatus.SIZE
 
     def __init__(self, file: int = -1) -> None:
         """`file` is the descriptor of one of `SIZE` bytes, which unlike memory survives an exec."""
         self._memory = mmap.mmap(file, self.SIZE)
+        self.status = SharedStatus(memoryview(self._memory)[16:])
         self.set(math.inf)
 
     def get(self) -> float:
@@ -63,6 +65,7 @@ class Watchdog:
         """Every attempt whose end the database has yet to confirm."""
         self._context = context
         self._deadline = deadline
+        self.status = deadline.status
         self._lock = threading.Lock()
         self._alarm: SimpleQueue[None] = new_queue()
         self._revoked: deque[Attempt] = deque()
