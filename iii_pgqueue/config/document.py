@@ -13,8 +13,28 @@ from iii_pgqueue.errors import ConfigError
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_DEFAULT_FILE = "iii-config.yaml"
-_VARIABLE = re.compile(r"\$\{([^}:]+)(?::([^}]*))?\}")
+_FILE_NAMES = ("iii-config.yaml", "iii-config.yml")
+_MISNAMED = re.compile(r"iii[-_.]?config(\.ya?ml)+(\.txt)?", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::(?P<operator>[-=?+]?)(?P<default>[^}]*))?\}")
+# A whole value that is meant as a variable, in a form that we would otherwise take for a name.
+_OTHER_VARIABLE = re.compile(r"\$[A-Z][A-Z0-9_]*|\$\(\w+\)|\$\{[^}]*|<%.*%>|\{\{.*\}\}")
+
+
+class Anchored(dict[Any, Any]):
+    """A mapping with a YAML anchor. It may stand anywhere, since it is there to be merged."""
+
+
+def find_file(folder: Path) -> Path | None:
+    """The folder's configuration file. One whose name is nearly right is an error."""
+    found = [folder / name for name in _FILE_NAMES if (folder / name).exists()]
+    if len(found) > 1 and not found[0].samefile(found[1]):
+        raise ConfigError(f"both {found[0]} and {found[1]} exist; keep one")
+    if found:
+        return found[0]
+    for path in folder.glob("[iI][iI][iI]*"):
+        if _MISNAMED.fullmatch(path.name):
+            raise ConfigError(f"{path} would not be read; rename it to {_FILE_NAMES[0]}")
+    return None
 
 
 def read_document(source: ConfigSource) -> tuple[Mapping[str, Any], str | None]:
@@ -22,16 +42,16 @@ def read_document(source: ConfigSource) -> tuple[Mapping[str, Any], str | None]:
     if isinstance(source, Mapping):
         return source, None
     if source is None:
-        source = os.environ.get("III_CONFIG") or None
-    if source is None and not Path(_DEFAULT_FILE).exists():
+        source = os.environ.get("III_CONFIG") or find_file(Path())
+    if source is None:
         return {}, None
-    if not isinstance(source, str | os.PathLike | None):
+    if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"config must be a path or a mapping, not {type(source).__name__}")
 
     # Late, because PyYAML is slow to import and most producers read no file.
     from iii_pgqueue.config.syntax import parse
 
-    path = _DEFAULT_FILE if source is None else os.fspath(source)
+    path = os.fspath(source)
     with within(path):
         try:
             document = parse(Path(path).read_bytes())
@@ -43,14 +63,24 @@ def read_document(source: ConfigSource) -> tuple[Mapping[str, Any], str | None]:
 
 
 def expand(value: object) -> object:
-    """Replace each `${VAR}` and `${VAR:default}`, if the value is text."""
-    return _VARIABLE.sub(_lookup, value) if isinstance(value, str) else value
+    """Replace each `${VAR}`, `${VAR:default}` and `${VAR:-default}`, if the value is text."""
+    if not isinstance(value, str):
+        return value
+    if _OTHER_VARIABLE.fullmatch(value):
+        raise ConfigError("write an environment variable as ${NAME} or ${NAME:-default}")
+    return _VARIABLE.sub(_lookup, value)
 
 
 def _lookup(match: re.Match[str]) -> str:
-    value = os.environ.get(match[1], match[2])
+    name, operator, default = match.group("name", "operator", "default")
+    if operator == "+" or "${" in (default or ""):
+        raise ConfigError(f"{name} must be written as ${{NAME}} or ${{NAME:-plain text}}")
+    value = os.environ.get(name)
+    # With an operator it is the shell's form, in which an empty variable counts as unset.
+    if value is None or (operator and not value):
+        value = None if operator == "?" else default
     if value is None:
-        raise ConfigError(f"the environment variable {match[1]} is not set")
+        raise ConfigError(f"the environment variable {name} is not set")
     return value
 
 

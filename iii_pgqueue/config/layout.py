@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from difflib import get_close_matches
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iii_pgqueue.config.document import ConfigSource, expand, read_document, within
+from iii_pgqueue.config.misplaced import refuse_strays, refuse_unread
 from iii_pgqueue.config.queue import QueueConfig, parse_name, parse_queue
 from iii_pgqueue.errors import ConfigError
 
-_OUR_KEYS = ("queue_configs", "database_url", "workers", "modules")
+_ADAPTER_KEYS = {
+    "max_attempts": "max_retries",
+    "backoff_ms": "backoff_ms",
+    "concurrency": "concurrency",
+}
 _ENGINE_ENTRIES = (
     ("workers", "name", ("iii-queue", "queue")),
     ("modules", "class", ("modules::queue::QueueModule",)),
@@ -31,14 +35,19 @@ def load_config(source: ConfigSource = None) -> Config:
     document, path = read_document(source)
     queues: dict[str, QueueConfig] = {}
     with within(path or "config"):
-        for section in _sections(document):
-            _refuse_strays(section)
+        sections = list(_sections(document))
+        for section in sections:
+            refuse_strays(section)
             for key, settings in _declarations(section.get("queue_configs")):
                 with within(f"queue {key!r:.60}"):
                     name = parse_name(expand(key))
                     if name in queues:
                         raise ConfigError("declared twice")
                     queues[name] = parse_queue(name, settings)
+        refuse_unread(document, sections)
+        for section in sections:
+            with within("adapter"):
+                _apply_adapter(section.get("adapter"), queues)
     return Config(queues, path)
 
 
@@ -54,22 +63,35 @@ def _sections(document: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
                 config = entry.get("config") or {}
                 if not isinstance(config, Mapping) or "queue_configs" in entry:
                     raise ConfigError(f"{section}: {entry[key]}: put `queue_configs` in `config:`")
+                refuse_strays({k: v for k, v in entry.items() if k not in (key, "config")})
                 yield config
 
 
-def _refuse_strays(section: Mapping[str, Any]) -> None:
-    """Other keys are the engine's, and ignored, unless they look like a slip in one of ours."""
-    for key in section:
-        if key in _OUR_KEYS:
-            continue
-        spelling = "queue_configs" if key == "queues" else str(key).lower()
-        if near := get_close_matches(spelling, _OUR_KEYS, n=1, cutoff=0.82):
-            raise ConfigError(f"unknown key {key!r}; did you mean {near[0]!r}?")
-    keys = list(section)
-    if section.get("queue_configs", {}) is None and keys[-1] != "queue_configs":
-        following = keys[keys.index("queue_configs") + 1]
-        if following not in (*_OUR_KEYS, "adapter") and isinstance(section[following], Mapping):
-            raise ConfigError(f"queue_configs is empty; indent {following!r} if it is a queue")
+def _apply_adapter(adapter: object, queues: dict[str, QueueConfig]) -> None:
+    """In iii these settings govern topics' subscribers, which here run in the queue `default`."""
+    config = adapter.get("config") if isinstance(adapter, Mapping) else None
+    if not isinstance(config, Mapping):
+        return
+    for key in ("mode", "queue_mode"):
+        if key in config and str(expand(config[key])).strip().lower() == "fifo":
+            raise ConfigError(
+                f"`{key}: fifo` is not supported here: declare a queue with `type: fifo`, and "
+                "subscribe with queue=..."
+            )
+    declared, stock = queues.get("default"), QueueConfig("default")
+    for key, ours in _ADAPTER_KEYS.items():
+        with within(key):
+            given = parse_queue("default", {ours: config[key]} if key in config else None)
+            value = getattr(given, ours)
+            if value == getattr(stock, ours):  # iii's defaults are ours too
+                continue
+            if declared is None:
+                queues["default"] = replace(queues.get("default", stock), **{ours: value})
+            elif value != getattr(declared, ours):
+                raise ConfigError(
+                    f"subscribers run in the queue 'default', which has `{ours}: "
+                    f"{getattr(declared, ours)}`; make the two agree, or remove this"
+                )
 
 
 def _declarations(queues: object) -> Iterator[tuple[object, object]]:

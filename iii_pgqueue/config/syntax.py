@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import yaml
 
+from iii_pgqueue.config.document import Anchored
 from iii_pgqueue.errors import ConfigError
 
 
@@ -14,7 +16,18 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        if anchor and node.tag == self.DEFAULT_MAPPING_TAG:
+            node.tag = "anchored"
+        return node
 
+
+def _construct_anchored(loader: _Loader, node: yaml.MappingNode) -> Anchored:
+    return Anchored(loader.construct_mapping(node))
+
+
+_Loader.add_constructor("anchored", _construct_anchored)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"(~|null|Null|NULL|)$"), None)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"<<$"), None)
 
@@ -33,6 +46,8 @@ def parse(data: bytes) -> object:
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"{where}not valid YAML: {problem}") from None
+    except RecursionError:
+        raise ConfigError("not valid YAML: it is nested too deeply") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(
             f"position {error.position}: {error.reason}; save the file as UTF-8"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from difflib import get_close_matches
 from urllib.parse import unquote
 
 from iii_pgqueue.config.address import Address
@@ -17,6 +18,14 @@ _PASSWORDS = (
     re.compile(r"password\s*=\s*'((?:\\.|[^'])+)'"),
     re.compile(r"password\s*=\s*([^\s']+)"),
 )
+_PARAMETER = re.compile(r"(?:^|[?&\s])([\w.-]{1,60})=([^&\s]*)")
+# What Prisma, asyncpg and JDBC take.
+_FOREIGN = {
+    "pgbouncer": "remove it; PgBouncer needs no setting",
+    "schema": "remove it; the queue always uses the schema iii",
+    "currentSchema": "remove it; the queue always uses the schema iii",
+    "ssl": "write `sslmode`, as in sslmode=require",
+}
 _MALFORMED = (
     "not a valid database URL; expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
     "with any @ / ? % or space in the password percent-encoded"
@@ -78,7 +87,27 @@ def _normalize(value: object) -> str:
         port = conninfo_to_dict(url).get("port", "")
     except (ProgrammingError, UnicodeError):
         # libpq's message quotes the URL.
-        raise ConfigError(_MALFORMED) from None
+        raise ConfigError(_unknown_parameter(url) or _MALFORMED) from None
     if "\0" in url or not re.fullmatch(r"[\d,]*", str(port)):
         raise ConfigError(_MALFORMED)
     return url
+
+
+def _unknown_parameter(url: str) -> str | None:
+    """Names a key that libpq doesn't know, unless that could show part of a password."""
+    from psycopg.pq import Conninfo
+
+    known = [option.keyword.decode() for option in Conninfo.get_defaults()]
+    secret = False
+    for key, value in _PARAMETER.findall(url):
+        if (key, value) == ("ssl", "true"):  # libpq's one alias
+            continue
+        # An unescaped & ? or space in a password makes the rest of it look like a parameter.
+        secret |= key.endswith("password") or "@" in url.partition(f"{key}=")[2]
+        if key in _FOREIGN:
+            return f"the database URL has `{key}`, which libpq doesn't know: {_FOREIGN[key]}"
+        if key not in known and not secret:
+            near = get_close_matches(key.lower(), known, n=1, cutoff=0.8)
+            advice = f"did you mean `{near[0]}`?" if near else "remove it"
+            return f"the database URL has `{key}`, which libpq doesn't know: {advice}"
+    return None
