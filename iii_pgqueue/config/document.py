@@ -20,10 +20,6 @@ _VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::(?P<operator>[-=?+]?)(?P<defaul
 _OTHER_VARIABLE = re.compile(r"\$[A-Z][A-Z0-9_]*|\$\(\w+\)|\$\{[^}]*|<%.*%>|\{\{.*\}\}")
 
 
-class Anchored(dict[Any, Any]):
-    """A mapping with a YAML anchor. It may stand anywhere, since it is there to be merged."""
-
-
 def find_file(folder: Path) -> Path | None:
     """The folder's configuration file. One whose name is nearly right is an error."""
     found = [folder / name for name in _FILE_NAMES if (folder / name).exists()]

@@ -10,7 +10,7 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
-from iii_pgqueue.config.document import Anchored
+from iii_pgqueue.config.anchored import Anchored
 from iii_pgqueue.config.queue import QueueConfig
 from iii_pgqueue.errors import ConfigError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from iii_pgqueue.config.document import Anchored
+from iii_pgqueue.config.anchored import Anchored
 from iii_pgqueue.errors import ConfigError
 
 

@@ -12,7 +12,7 @@ from django.core import checks
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import IsolationLevel
 
-from iii_pgqueue.config import ConfigSource, load_config
+from iii_pgqueue.config import ConfigSource, find_file, load_config
 from iii_pgqueue.errors import ConfigError
 
 _KEYS = ("DATABASE", "CONFIG")
@@ -32,8 +32,7 @@ def config() -> ConfigSource:
     source: ConfigSource = _setting().get("CONFIG")
     if source is None and not os.environ.get("III_CONFIG") and hasattr(settings, "BASE_DIR"):
         # `manage.py` may be run from any folder.
-        beside = Path(getattr(settings, "BASE_DIR")) / "iii-config.yaml"  # noqa: B009
-        return beside if beside.exists() else None
+        return find_file(Path(getattr(settings, "BASE_DIR")))  # noqa: B009
     return source
 
 
