@@ -9,6 +9,7 @@ from iii_pgqueue.client.logger import Logger
 from iii_pgqueue.client.receipt import Receipt
 from iii_pgqueue.client.trigger import TriggerAction
 from iii_pgqueue.db.jobs import JobRecord
+from iii_pgqueue.db.schedules import ScheduleRecord
 from iii_pgqueue.errors import (
     ConfigError,
     DatabaseError,
@@ -43,6 +44,7 @@ __all__ = [
     "Receipt",
     "Reject",
     "Revoked",
+    "ScheduleRecord",
     "SchemaError",
     "Snooze",
     "TransactionError",

@@ -31,7 +31,7 @@ def test_after_downtime_only_the_latest_missed_tick_fires(iii, db):
     iii.run(burst=True)
     assert db.column(TICKS) == []
 
-    db.rows("update iii._schedules set last_tick = last_tick - interval '5 years'")
+    db.rows("update iii._schedules set since = since - interval '5 years', check_at = now()")
     for _ in range(2):
         iii.run(burst=True)
     year = (datetime.now(UTC) + timedelta(hours=9)).year
@@ -42,7 +42,7 @@ def test_after_downtime_only_the_latest_missed_tick_fires(iii, db):
 def test_a_schedule_stops_when_no_worker_declares_it(iii, db, project):
     iii.schedule("yearly", "@yearly", "f", queue="default")
     iii.run(burst=True)
-    db.rows("update iii._schedules set last_tick = last_tick - interval '5 years'")
+    db.rows("update iii._schedules set since = since - interval '5 years', check_at = now()")
     project.write('iii.register_function("f", str)')
     project.burst()
     assert db.column(TICKS) == []

@@ -117,7 +117,7 @@ def test_concurrent_updates_each_see_a_different_old_value(iii):
 def test_enqueue_returns_the_receipt_that_the_handler_gets(iii, db, action):
     db.declare(q={})
     iii.register_function("f", lambda payload: payload)
-    payload = {"a": 1, "messageReceiptId": "its parent's"}
+    payload = {"a": 1}
     answer = iii.trigger({"function_id": "f", "payload": payload, "action": action})
     iii.run(burst=True)
     assert iii.wait(answer["messageReceiptId"]) == {"a": 1} | answer

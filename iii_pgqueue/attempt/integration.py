@@ -23,6 +23,10 @@ class Integration:
         """
         return None
 
+    def in_request(self) -> bool:
+        """Whether the caller is serving a web request."""
+        return False
+
     def session(self, attempt: Attempt) -> Any:
         """The framework's own SQLAlchemy session in the attempt's transaction, if it has one."""
         return None

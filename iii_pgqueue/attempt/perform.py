@@ -10,6 +10,7 @@ from iii_pgqueue.attempt.attempt import Attempt, current
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.attempt.job import Job
 from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.attempt.triggered import RECEIPT_KEY, passes_condition, replace_inherited_receipt
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.sync_async import Invoke, Op
 
@@ -28,7 +29,7 @@ def perform(attempt: Attempt, registry: Registry) -> Op[None]:
 def _body(attempt: Attempt, registry: Registry) -> Op[None]:
     try:
         hooks = registry.around_job
-        yield from _within(hooks, attempt) if hooks else _handle(attempt)
+        yield from _within(hooks, attempt, registry) if hooks else _handle(attempt, registry)
         if attempt.transaction is None:
             attempt.state = "ended"
             return
@@ -42,7 +43,7 @@ def _body(attempt: Attempt, registry: Registry) -> Op[None]:
             yield from attempt.transaction.close()
 
 
-def _handle(attempt: Attempt) -> Op[None]:
+def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
     handler = attempt.handler
     if attempt.revoked is not None:
         attempt.check()
@@ -51,9 +52,15 @@ def _handle(attempt: Attempt) -> Op[None]:
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"the payload can't be read: {error}") from None
     if handler.wants_receipt and type(payload) is dict:
-        payload["messageReceiptId"] = attempt.id
+        if RECEIPT_KEY in payload:
+            yield from replace_inherited_receipt(attempt, payload)
+        else:
+            payload[RECEIPT_KEY] = attempt.id
     try:
-        value = yield Invoke(handler.function, payload)
+        skipped = handler.id in registry.conditions and not (
+            yield from passes_condition(attempt, registry)
+        )
+        value = None if skipped else (yield Invoke(handler.function, payload))
     except BaseException as error:
         if attempt.held is not None:
             attempt.held.__exit__(type(error), error, error.__traceback__)
@@ -69,12 +76,16 @@ def _handle(attempt: Attempt) -> Op[None]:
         attempt.result = codec.encode(value, "the handler's result")
 
 
-def _within(hooks: Sequence[Callable[[Job], Iterator[None]]], attempt: Attempt) -> Op[None]:
+def _within(
+    hooks: Sequence[Callable[[Job], Iterator[None]]], attempt: Attempt, registry: Registry
+) -> Op[None]:
     """Run the handler inside each hook. One that catches its error does not undo it."""
     hook = hooks[0](Job.of(attempt))
     next(hook, None)
     try:
-        yield from _within(hooks[1:], attempt) if hooks[1:] else _handle(attempt)
+        yield from (
+            _within(hooks[1:], attempt, registry) if hooks[1:] else _handle(attempt, registry)
+        )
     except BaseException as error:
         try:
             hook.throw(error)  # type: ignore[attr-defined]

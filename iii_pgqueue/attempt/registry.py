@@ -5,28 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from iii_pgqueue.attempt.attempt import Attempt
+from iii_pgqueue.attempt.declarations import Condition, Schedule, Subscriber
 from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.job import Job
-from iii_pgqueue.db.enqueue import NewJob
+from iii_pgqueue.db.topics import Subscription
 from iii_pgqueue.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from iii_pgqueue.cron import Cron
-
-
-@dataclass(frozen=True, slots=True)
-class Schedule:
-    name: str
-    cron: Cron
-    function_id: str
-    queue: Callable[[], str]
-    """Asked late, since the function may be registered after its schedule."""
-    job: Callable[[datetime], NewJob]
 
 
 @dataclass(slots=True)
@@ -43,6 +30,10 @@ class EnqueueRequest:
 class Registry:
     handlers: dict[str, Handler] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
+    topics: dict[str, dict[str, Subscriber]] = field(default_factory=dict)
+    """For each topic, its subscribers by function."""
+    conditions: dict[str, list[Condition]] = field(default_factory=dict)
+    """By the function that they guard."""
     on_enqueue: list[Callable[[EnqueueRequest], object]] = field(default_factory=list)
     around_job: list[Callable[[Job], Iterator[None]]] = field(default_factory=list)
     lifespan: Callable[[], Any] | None = None
@@ -75,14 +66,33 @@ class Registry:
         return {str(n): each for n, each in enumerate(list(self.handlers.values()), 1)}
 
     def add_schedule(self, schedule: Schedule) -> None:
-        known = self.schedules.get(schedule.name)
-        if known and (repr(known.cron), known.function_id) != (
-            repr(schedule.cron),
-            schedule.function_id,
-        ):
-            raise InvalidInput(f"schedule {schedule.name!r} is already declared")
-        self.schedules[schedule.name] = schedule
+        new = schedule.definition
+        old = self.schedules.get(new.name, schedule).definition
+        if (old.timetable, old.function_id) != (new.timetable, new.function_id):
+            raise InvalidInput(f"schedule {new.name!r} is already declared")
+        self.schedules[new.name] = schedule
         self.version += 1
+
+    def add_subscriber(self, subscriber: Subscriber) -> None:
+        self.topics.setdefault(subscriber.topic, {})[subscriber.function_id] = subscriber
+        self.version += 1
+
+    def add_condition(self, function_id: str, condition: Condition) -> None:
+        known = self.conditions.setdefault(function_id, [])
+        if condition in known:
+            return
+        if any((each.key, each.value) == (condition.key, condition.value) for each in known):
+            raise InvalidInput(
+                f"{function_id!r} already has another condition for {condition.value!r}"
+            )
+        known.append(condition)
+
+    def subscribers(self) -> list[Subscriber]:
+        # Copied first, since another thread may be declaring.
+        return [each for topic in list(self.topics.values()) for each in list(topic.values())]
+
+    def subscriptions(self) -> list[Subscription]:
+        return [each.subscription() for each in self.subscribers()]
 
 
 def integration_of(attempt: Attempt) -> Integration:

@@ -17,6 +17,8 @@ _COMMANDS = {
     "jobs": "iii_pgqueue.cli.jobs",
     "dlq": "iii_pgqueue.cli.dlq",
     "queue": "iii_pgqueue.cli.queue",
+    "schedules": "iii_pgqueue.cli.schedules",
+    "topics": "iii_pgqueue.cli.topics",
     "state": "iii_pgqueue.cli.state",
     "doctor": "iii_pgqueue.cli.doctor",
     "dashboard": "iii_pgqueue.cli.dashboard",

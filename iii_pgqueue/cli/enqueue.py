@@ -85,17 +85,12 @@ def command(
     """
     if file is not None and (payload is not None or options["dedupe_key"] is not None):
         raise click.UsageError("--file takes neither a payload nor --dedupe-key")
-    client = Client(target.url)
-    click.get_current_context().call_on_close(client.shutdown)
-    if target.client is not None:
-        client.internals.registry.on_enqueue = target.client.internals.registry.on_enqueue
-    extras = None if metadata is None else _parse(metadata, "--metadata")
+    client = producer_for(target)
+    extras = None if metadata is None else parse_json(metadata, "--metadata")
 
     with SpooledTemporaryFile(2**20, "w+") as receipts:
         if file is None:
-            if payload == "-":
-                payload = _text(sys.stdin.buffer).read(_LONGEST_TEXT + 1)
-            value = {} if payload is None else _parse(payload, "the payload")
+            value = read_payload(payload)
             receipt = client.enqueue(function_id, value, queue=queue, metadata=extras, **options)
             receipts.write(f"{receipt}\n")
         else:
@@ -109,6 +104,21 @@ def command(
             click.echo(json.dumps(client.wait(line)))
 
 
+def producer_for(target: Target) -> Client:
+    """A client on the target's database, with the application's `on_enqueue` hooks."""
+    client = Client(target.url)
+    click.get_current_context().call_on_close(client.shutdown)
+    if target.client is not None:
+        client.internals.registry.on_enqueue = target.client.internals.registry.on_enqueue
+    return client
+
+
+def read_payload(argument: str | None) -> Any:
+    if argument == "-":
+        argument = _text(sys.stdin.buffer).read(_LONGEST_TEXT + 1)
+    return {} if argument is None else parse_json(argument, "the payload")
+
+
 def _enqueue_file(
     client: Client, kind: enqueue.Kind, path: str, metadata: Any, receipts: IO[str]
 ) -> None:
@@ -118,7 +128,7 @@ def _enqueue_file(
         for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_TEXT + 1), ""), 1):
             if not line.isspace():
                 numbers.append(number)
-                yield _parse(line, f"{path}, line {number}")
+                yield parse_json(line, f"{path}, line {number}")
 
     def keep(receipt: str) -> None:
         receipts.write(f"{receipt}\n")
@@ -147,7 +157,7 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 
 
 def _text(file: IO[bytes]) -> IO[str]:
-    # A byte that is not UTF-8 is kept, so that `_parse` can name its line.
+    # A byte that is not UTF-8 is kept, so that `parse_json` can name its line.
     return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -158,7 +168,7 @@ def _refuse_constant(name: str) -> NoReturn:
 _decoder = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
-def _parse(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Any:
     if len(text) > _LONGEST_TEXT:
         raise InvalidInput(f"{what} is over the limit of 1 MiB")
     try:

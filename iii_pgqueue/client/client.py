@@ -12,21 +12,24 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt, Job
 from iii_pgqueue.attempt.handler import Handler
-from iii_pgqueue.attempt.registry import EnqueueRequest, Schedule
-from iii_pgqueue.client.function import Function, Payload, Result
+from iii_pgqueue.attempt.registry import EnqueueRequest
+from iii_pgqueue.client import schedules, topics
+from iii_pgqueue.client.call import Call
+from iii_pgqueue.client.function import Function, Payload, Registered, Result
 from iii_pgqueue.client.internals import Internals
 from iii_pgqueue.client.receipt import Receipt, wait
+from iii_pgqueue.client.register_trigger import register_trigger
+from iii_pgqueue.client.request_keys import check_keys
 from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
 from iii_pgqueue.db import jobs, receipts
-from iii_pgqueue.db.enqueue import Duration, NewJob
+from iii_pgqueue.db.enqueue import Duration
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
 from iii_pgqueue.sync_async import Op, twins
 from iii_pgqueue.worker.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
 
 if TYPE_CHECKING:
-    from iii_pgqueue.cron import Cron
     from iii_pgqueue.worker.embedded import Embedded
 
 EnqueueHook = TypeVar("EnqueueHook", bound=Callable[[EnqueueRequest], object])
@@ -56,6 +59,7 @@ class Client:
         self._registry = self.internals.registry
         self._router = self.internals.router
         self._producer = self.internals.producer
+        self.schedules = schedules.Schedules(self._producer)
         self._embedded: Embedded | None = None
         for handler in builtin_handlers(self.internals):
             self._registry.add_handler(handler)
@@ -78,9 +82,11 @@ class Client:
         return lambda function: self._add(id, function, queue=queue, timeout=limit, atomic=atomic)
 
     def register_function(
-        self, id: str, handler: Callable[[Payload], Result], **_description: Any
+        self, id: str, handler: Callable[[Payload], Result], **description: Any
     ) -> Function[Payload, Result]:
         """As in iii: an object payload arrives with its `messageReceiptId` set in it."""
+        descriptive = "description", "metadata", "request_format", "response_format"
+        check_keys(description, "register_function", descriptive)
         return self._add(codec.name(id, "the function's id"), handler, wants_receipt=True)
 
     def _add(
@@ -207,56 +213,31 @@ class Client:
         self,
         name: str,
         cron: str,
-        function_id: str,
+        function_id: str | Registered | Call[Any],
         payload: Any = None,
         *,
         queue: str | None = None,
         timezone: str = "UTC",
+        overlap: bool = True,
     ) -> None:
-        """Enqueue one job at each tick, for as long as a live worker declares this."""
-        from iii_pgqueue.cron import Cron
+        """Enqueue one job at each tick, for as long as a live worker declares this.
 
-        frozen = codec.decode(codec.encode(payload, "the payload"))
-        self._schedule(name, Cron(cron, timezone), function_id, queue, lambda _: frozen)
+        It takes a function or its id, a task with its arguments as a dict, or what `bind` returns.
+        """
+        timetable = schedules.checked_timetable(cron, timezone)
+        schedules.declare(self._producer, name, timetable, function_id, payload, queue, overlap)
+        self._declared()
+
+    def subscribe(
+        self, topic: str, function: str | Registered, *, queue: str | None = None
+    ) -> None:
+        """Give the function a job for each message of the topic, until it is unsubscribed."""
+        topics.subscribe(self._producer, topic, function, queue)
+        self._declared()
 
     def register_trigger(self, request: Mapping[str, Any]) -> None:
-        """iii's cron trigger. Its expression has seconds first, and may end in a year."""
-        from iii_pgqueue.cron import Cron
-
-        if not isinstance(request, Mapping) or not isinstance(request.get("config", {}), Mapping):
-            raise InvalidInput('register_trigger takes {"type", "function_id", "config": {...}}')
-        if request.get("type") != "cron":
-            raise InvalidInput(
-                f"there are no {request.get('type')!r} triggers here, only `cron`: call "
-                "iii.enqueue from your own view, signal or handler, or iii.enqueue in SQL"
-            )
-        function_id = codec.name(request.get("function_id"), "function_id")
-        expression = codec.name(request.get("config", {}).get("expression"), "the expression")
-        name = f"{function_id} {expression}"
-
-        def payload(tick: datetime) -> Any:
-            return {"trigger": "cron", "job_id": name, "scheduled_time": tick}
-
-        self._schedule(name, Cron.from_iii(expression), function_id, None, payload)
-
-    def _schedule(
-        self,
-        name: str,
-        cron: Cron,
-        function_id: str,
-        queue: str | None,
-        payload: Callable[[datetime], Any],
-    ) -> None:
-        name, function_id = codec.name(name, "the name"), codec.name(function_id, "function_id")
-
-        def job(tick: datetime) -> NewJob:
-            kind = self._producer.kind(function_id, queue, None)
-            return self._producer.job(kind, payload(tick), {"schedule": name, "tick": tick}, None)
-
-        def queue_name() -> str:
-            return self._producer.kind(function_id, queue, None).queue
-
-        self._registry.add_schedule(Schedule(name, cron, function_id, queue_name, job))
+        """iii's `cron` and `durable:subscriber` triggers."""
+        register_trigger(self._producer, request)
         self._declared()
 
     def run(

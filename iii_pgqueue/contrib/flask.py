@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import click
-from flask import Flask, current_app, has_app_context
+from flask import Flask, current_app, has_app_context, has_request_context
 from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
@@ -103,6 +103,9 @@ class _FlaskIntegration(Integration):
     def current_database(self) -> _Database | None:
         app = _current_app(self)
         return None if app is None else self.databases[app]
+
+    def in_request(self) -> bool:
+        return has_request_context()
 
     def database_url(self) -> str | None:
         database = self.databases[self._app()]

@@ -10,6 +10,7 @@ import math
 import time
 from typing import Any, NamedTuple, TypeAlias
 
+from iii_pgqueue.db import schedules
 from iii_pgqueue.db.call import Executor, ask
 from iii_pgqueue.db.jobs import Filter, encode_filter
 from iii_pgqueue.sync_async import run
@@ -41,7 +42,7 @@ class Reports:
         return int(self._ask("_report_processes", supervisor))
 
     def schedules(self) -> list[Row]:
-        return list(self._ask("_report_schedules"))
+        return list(run(schedules.page(self._target, 1000, width=0)))
 
     def history(self, minutes: int, queue: str | None = None) -> Row:
         return dict(self._ask("_report_history", minutes, queue))

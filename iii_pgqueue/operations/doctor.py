@@ -15,6 +15,7 @@ from iii_pgqueue.db.connection import Connection
 from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
 from iii_pgqueue.operations.explain import queue_troubles
+from iii_pgqueue.operations.triggers import schedule_troubles, topic_troubles
 from iii_pgqueue.operations.wording import counted, duration, quoted
 
 _OLD_SECONDS = 300
@@ -53,6 +54,11 @@ def examine(url: str, config: ConfigSource) -> Iterator[Finding]:
         yield from _or_fine("settings", _settings(url, config), "none differs from the file")
         reports = Reports(connection)
         yield from _queues(reports.queues())
+        for check, troubles, fine in (
+            ("schedules", schedule_troubles(connection), "none is failing or late"),
+            ("topics", topic_troubles(connection), "every subscriber has a worker"),
+        ):
+            yield from _or_fine(check, (Finding(check, *each) for each in troubles), fine)
         server = reports.server()
         yield from _server(server)
         yield from _or_fine("snapshots", _snapshots(server), "none is old enough to hinder vacuum")

@@ -60,8 +60,10 @@ class Membership:
         homes = {handler.queue for handler in self._context.registry.handlers.values()}
         for name in sorted(homes - self._context.group_fields.keys()):
             log.warning("a function is registered on queue %s, which is not declared", dumps(name))
-        schedules = self._context.registry.schedules.values()
-        for name in [*(self._settings.queues or ()), *(each.queue() for each in schedules)]:
+        registry = self._context.registry
+        needed = [each.queue() for each in registry.schedules.values()]
+        needed += [each.queue for each in registry.subscriptions()]
+        for name in [*(self._settings.queues or ()), *needed]:
             if name not in self._context.group_fields:
                 run(workers.remove(self.connection, self.id))
                 raise UnknownQueue(
@@ -95,13 +97,14 @@ class Membership:
         version, handlers = registry.version, registry.by_number()
         self._context.group_fields = run(queues.group_fields(self.connected))
         served = sorted(set(settings.queues or self._context.group_fields))
+        schedules = [] if settings.solo else list(registry.schedules.values())
         declared = Declaration(
             id=self.id,
             supervisor=settings.supervisor,
             name=self._context.worker_name,
             queues=served,
             functions=[handler.id for handler in handlers.values()],
-            schedules=[] if settings.solo else list(registry.schedules),
+            schedules=[each.fingerprint for each in schedules],
         )
         if declared != self._declared:
             # Set first: if the answer is lost, the database may know them all the same.

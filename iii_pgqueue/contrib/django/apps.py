@@ -16,7 +16,9 @@ from django.utils.module_loading import autodiscover_modules, import_string
 
 from iii_pgqueue.config import load_config
 from iii_pgqueue.contrib.django import conf, iii
+from iii_pgqueue.db import topics
 from iii_pgqueue.errors import IIIError, NewerSchema, SchemaError
+from iii_pgqueue.sync_async import run
 
 
 class IIIConfig(AppConfig):
@@ -68,6 +70,9 @@ def _install(using: str, verbosity: int = 1, **options: Any) -> None:
             if outermost:
                 cursor.execute("set transaction isolation level read committed")
             report = upgrade_with_cursor(cursor, load_config(conf.config()))
+            declared = iii.internals.registry.subscriptions()
+            target = iii.internals.router.target(connection)
+            subscriptions = run(topics.store(target, declared, apply=True))
     except NewerSchema as error:
         # An older release is being deployed again, and the project's own migrations must run.
         print(f"Left the job queue as it is: {error}", file=options.get("stdout"))
@@ -76,6 +81,8 @@ def _install(using: str, verbosity: int = 1, **options: Any) -> None:
         raise CommandError(str(error)) from error
     if report.changed and verbosity:
         print("Updated the job queue's schema and queues.", file=options.get("stdout"))
+    for difference in subscriptions if verbosity else ():
+        print(f"The {difference}.", file=options.get("stdout"))
 
 
 def _follow(connection: Any) -> None:

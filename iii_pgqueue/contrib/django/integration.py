@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,6 +16,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django.db import Error, connections
 from django.db.utils import load_backend
+from django.http import HttpRequest
 from django.utils.connection import ConnectionProxy
 
 from iii_pgqueue.attempt import Attempt, current
@@ -40,6 +43,16 @@ class DjangoIntegration(Integration):
     def __init__(self) -> None:
         self._url: tuple[list[Any] | None, str] = None, ""
         self._thread = threading.local()
+
+    def in_request(self) -> bool:
+        # Django keeps the request nowhere but in its callers' arguments. A module that the first
+        # request happens to import is no part of it.
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code.co_name == "<module>":
+                break
+            if isinstance(frame.f_locals.get("request"), HttpRequest):
+                return True
+        return False
 
     def database_url(self) -> str:
         # Every thread's connection shares this dict, which the test runner edits in place.

@@ -27,16 +27,6 @@ begin
     return report;
 end $$;
 
-create or replace function iii._report_schedules() returns text
-language sql stable set jit = off as $$
-    select coalesce(json_agg(r order by name), '[]')::text from (
-        select name, cron, timezone, queue, function_id, last_job,
-               case when last_job is not null then last_tick end as last_tick,
-               (select status from iii.job_status where id = last_job limit 1) as last_status,
-               exists (select from iii._live_workers where name = any (schedules)) as active
-        from iii._schedules) r
-$$;
-
 create or replace function iii._report_basics() returns text
 language sql stable as $$
     select json_build_object(

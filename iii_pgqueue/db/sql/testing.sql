@@ -60,6 +60,7 @@ language sql as $$
     delete from iii._steps;
     delete from iii._starts;
     delete from iii._schedules;
+    delete from iii._subscriptions where unsubscribed_at is not null;
     delete from iii._audit;
     delete from iii.state;
     update iii.queues set paused = false, snoozed_until = null
