@@ -52,6 +52,26 @@ class Call:
         return _statement(self.routine, len(self.arguments), placeholder)
 
 
+class LongAnswerCall(Call):
+    """A call that takes locks, and whose answer may be more than the socket can buffer.
+
+    The server sends an answer before it commits, so it would hold the locks for as long as we
+    don't read, as while a handler holds the GIL. The procedure `ROUTINE_and_commit` commits first.
+    """
+
+    __slots__ = ()
+
+    def as_procedure(self) -> Call:
+        return _ProcedureCall(f"{self.routine}_and_commit", *self.arguments, None)
+
+
+class _ProcedureCall(Call):
+    __slots__ = ()
+
+    def sql(self, placeholder: str = "%s") -> str:
+        return "call" + super().sql(placeholder).removeprefix("select")
+
+
 class Executor(Protocol):
     """Where a call runs: our pool, the caller's connection or a job's transaction."""
 

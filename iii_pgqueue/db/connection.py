@@ -17,7 +17,7 @@ from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
 from iii_pgqueue.db import login
-from iii_pgqueue.db.call import Call, server_error
+from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import Op, run
 
@@ -67,6 +67,10 @@ class Connection:
 
     def call(self, call: Call, timeout: float | None = None) -> Op[str | None]:
         """Run one call in a READ COMMITTED transaction of its own."""
+        # A procedure can commit only if it is sent alone, with no role taken before it.
+        if type(call) is LongAnswerCall and not (self.pooled and self._take_role):
+            yield from self.send((call.as_procedure(),), timeout)
+            return (yield from self.receive())[0]
         if self._read_committed:
             yield from self.send((call,), timeout)
             return (yield from self.receive())[0]

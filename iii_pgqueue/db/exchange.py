@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from iii_pgqueue.codec import decode, dumps
 from iii_pgqueue.db import effects
 from iii_pgqueue.db.attempts import AttemptId, Failure, Fate
-from iii_pgqueue.db.call import Call, Executor, array
+from iii_pgqueue.db.call import Executor, LongAnswerCall, array
 from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.sync_async import Op
 
@@ -105,11 +105,14 @@ def exchange(
     report: Report,
     wants: Sequence[Want],
     visible_seq: int,
+    wait_ms: int = 1000,
 ) -> Op[Answer]:
-    """`wants` must be sorted by queue, which is the order of the locks."""
+    """`wants` must be sorted by queue, which is the order of the locks. It waits for each up to
+    `wait_ms`.
+    """
     results = ",".join([f'"{job}":{result}' for job, result in report.results.items()])
     failures = [failure.wire(attempt) for attempt, failure in report.failures]
-    call = Call(
+    call = LongAnswerCall(
         "_exchange",
         worker,
         str(epoch),
@@ -119,6 +122,7 @@ def exchange(
         dumps(failures) if failures else None,
         dumps([want._asdict() for want in wants]),
         str(visible_seq),
+        str(wait_ms),
     )
     return parse((yield from target.call(call)), worker, wants)
 

@@ -18,7 +18,7 @@ _HERE = Path(__file__).resolve().parent
 _PACKAGE = _HERE.parent
 # In `sql/`, each statement starts at the margin with one of these words.
 _STATEMENT = re.compile(r"^(?=(?:create|comment|do) )", re.MULTILINE)
-_DEFINES = re.compile(r"create or replace (function|view) iii\.(\w+)")
+_DEFINES = re.compile(r"create or replace (function|procedure|view) iii\.(\w+)")
 
 # The key is "iii-migr" in ASCII. `create schema if not exists` won't do: it needs the right to
 # create schemas even when this one exists.

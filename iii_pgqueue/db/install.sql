@@ -12,7 +12,7 @@ declare
 begin
     foreach definition slice 1 in array definitions loop
         select oid into old from pg_proc
-        where definition[1] = 'function' and pronamespace = 'iii'::regnamespace
+        where definition[1] in ('function', 'procedure') and pronamespace = 'iii'::regnamespace
           and proname = definition[2];
         begin
             execute definition[3];
@@ -21,7 +21,7 @@ begin
             if old is null then
                 raise;
             end if;
-            execute format('alter function %s rename to %I', old::regprocedure, '_replaced_' || old);
+            execute format('alter routine %s rename to %I', old::regprocedure, '_replaced_' || old);
             execute definition[3];
         end;
         select oid into new from pg_proc
@@ -30,12 +30,12 @@ begin
 
         -- The new one takes over the name and the grants. Views use the old one until their turn.
         if (select proname from pg_proc where oid = old) = definition[2] then
-            execute format('alter function %s rename to %I', old::regprocedure, '_replaced_' || old);
+            execute format('alter routine %s rename to %I', old::regprocedure, '_replaced_' || old);
         end if;
-        execute format('revoke all on function %s from public', new::regprocedure);
+        execute format('revoke all on routine %s from public', new::regprocedure);
         for given in select grantee from pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner)))
                      where oid = old loop
-            execute format('grant execute on function %s to %s', new::regprocedure,
+            execute format('grant execute on routine %s to %s', new::regprocedure,
                            case given.grantee when 0 then 'public' else given.grantee::regrole::text end);
         end loop;
     end loop;
@@ -46,7 +46,7 @@ begin
         dropped := false;
         for gone in
             select kind, target from (
-                select 'function', proname::text, oid::regprocedure::text, obj_description(oid, 'pg_proc')
+                select 'routine', proname::text, oid::regprocedure::text, obj_description(oid, 'pg_proc')
                 from pg_proc where pronamespace = 'iii'::regnamespace
                 union all
                 select 'view', relname, oid::regclass::text, obj_description(oid, 'pg_class')

@@ -32,7 +32,7 @@ end $$;
 -- completed job came from. Returns a line of JSON, and then each queue's claim.
 create or replace function iii._exchange(
     w bigint, worker_epoch integer, completed uuid[], results jsonb, effects jsonb, failures jsonb,
-    wants jsonb, visible_seq bigint
+    wants jsonb, visible_seq bigint, wait_ms text
 ) returns text
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
 set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
@@ -63,7 +63,7 @@ begin
     end if;
 
     -- What could block is behind us. From here we wait only for our turn at each queue.
-    answer := set_config('lock_timeout', '2s', true);
+    answer := set_config('lock_timeout', wait_ms, true);
     answer := json_build_object('began', began, 'newest_seq', newest, 'fates', fates);
     for i in 0 .. jsonb_array_length(wants) - 1 loop
         want := wants -> i;
@@ -79,4 +79,26 @@ begin
         answer := answer || e'\n' || iii._claim(me, want, groups, floors, visible_seq);
     end loop;
     return answer;
+end $$;
+
+-- _exchange, for a connection that has no transaction open. See LongAnswerCall in db/call.py.
+create or replace procedure iii._exchange_and_commit(
+    w bigint, worker_epoch integer, completed uuid[], results jsonb, effects jsonb, failures jsonb,
+    wants jsonb, visible_seq bigint, wait_ms text, inout answer text
+)
+language plpgsql as $$
+begin
+    if current_setting('transaction_isolation') <> 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+    answer := iii._exchange(w, worker_epoch, completed, results, effects, failures, wants,
+                            visible_seq, wait_ms);
+    -- A shorter one stays in the server's own 8 kB buffer until the commit.
+    if octet_length(answer) > 4000 then
+        if getdatabaseencoding() <> 'UTF8' then
+            perform convert_to(answer, 'UTF8');  -- an answer that can't be sent must not commit
+        end if;
+        commit;
+    end if;
 end $$;
