@@ -7,6 +7,7 @@ from iii_pgqueue.client.client import Client, InitOptions, register_worker
 from iii_pgqueue.client.function import Function
 from iii_pgqueue.client.logger import Logger
 from iii_pgqueue.client.receipt import Receipt
+from iii_pgqueue.client.task import Task
 from iii_pgqueue.client.trigger import TriggerAction
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.db.schedules import ScheduleRecord
@@ -47,6 +48,7 @@ __all__ = [
     "ScheduleRecord",
     "SchemaError",
     "Snooze",
+    "Task",
     "TransactionError",
     "TriggerAction",
     "UnknownQueue",

@@ -18,14 +18,15 @@ class InvalidInput(IIIError, ValueError):
     """An argument was refused. Nothing was written, and an open transaction is still usable."""
 
     index: int | None = None
-    """Which of the payloads of an `enqueue_many` it was, from 0."""
+    """Which item of an `enqueue_many` or `enqueue_all` it was, from 0."""
+    _among = "payloads"
 
-    def at(self, index: int) -> Self:
-        self.index = index
+    def at(self, index: int, among: str = "payloads") -> Self:
+        self.index, self._among = index, among
         return self
 
     def __str__(self) -> str:
-        where = "" if self.index is None else f"payloads[{self.index}]: "
+        where = "" if self.index is None else f"{self._among}[{self.index}]: "
         return where + super().__str__()
 
 

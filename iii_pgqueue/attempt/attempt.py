@@ -208,12 +208,12 @@ class Attempt:
         return effects is not None
 
     def buffer_jobs(self, jobs: Sequence[NewJob]) -> bool:
-        """Buffer jobs of one kind, unless the database may refuse them: the caller must hear."""
-        fields, queue = self.context.group_fields, jobs[0].kind.queue
-        if queue not in fields:
-            return False
-        if (field := fields[queue]) is not None:
-            for job in jobs:
+        """Buffer jobs, unless the database may refuse one: the caller must hear."""
+        fields = self.context.group_fields
+        for job in jobs:
+            if job.kind.queue not in fields:
+                return False
+            if (field := fields[job.kind.queue]) is not None:
                 payload = codec.decode(job.payload)
                 group = payload.get(field) if type(payload) is dict else None
                 if not isinstance(group, str | int) or len(str(group)) > 128:

@@ -31,8 +31,8 @@ class Handler:
     """Any other exception from the handler sends the job to the dead letters at once."""
     on_dead: tuple[str, str] | None = None
     """The queue and the id of a function that is enqueued with the record of a job that dies."""
-    encode_result: Callable[[Any], str] | None = None
-    """Makes JSON text of what `function` returned, None too. It may raise `Reject`."""
+    encode_result: Callable[[Any], str | None] | None = None
+    """Makes JSON text of what `function` returned, or None for null. It may raise `Reject`."""
     rebuild_result: Callable[[Any], Any] | None = None
     """Turns a stored result, already decoded, back into what `function` returned."""
 

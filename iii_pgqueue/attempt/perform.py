@@ -72,7 +72,9 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
         attempt.give_up("timed_out")
     if attempt.revoked is not None:
         attempt.check()
-    if value is not None:
+    if handler.encode_result is not None:
+        attempt.result = handler.encode_result(value)
+    elif value is not None:
         attempt.result = codec.encode(value, "the handler's result")
 
 

@@ -12,6 +12,7 @@ from iii_pgqueue.attempt.declarations import Condition, Schedule, Subscriber
 from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.job import Job
+from iii_pgqueue.attempt.origin import Origin
 from iii_pgqueue.db.topics import Subscription
 from iii_pgqueue.errors import InvalidInput
 
@@ -29,6 +30,7 @@ class EnqueueRequest:
 @dataclass(slots=True)
 class Registry:
     handlers: dict[str, Handler] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
     topics: dict[str, dict[str, Subscriber]] = field(default_factory=dict)
     """For each topic, its subscribers by function."""
@@ -46,13 +48,12 @@ class Registry:
     version: int = 0
     """Rises with each declaration, so that a running worker notices."""
 
-    def add_handler(self, handler: Handler) -> None:
-        known = self.handlers.get(handler.id)
-        # The same definition may come again, as when its module is reloaded.
-        if known and _origin(known.function) != _origin(handler.function):
-            raise InvalidInput(
-                f"function {handler.id!r} is already registered, as {_origin(known.function)}"
-            )
+    def add_handler(self, handler: Handler, source: Callable[..., Any] | None = None) -> None:
+        """`source` is the application's function, if the handler's only wraps that."""
+        origin, known = Origin.of(source or handler.function), self.origins.get(handler.id)
+        if known and not origin.repeats(known):
+            raise InvalidInput(f"function {handler.id!r} is already registered, as {known.name}")
+        self.origins[handler.id] = origin
         self.handlers[handler.id] = handler
         self.version += 1
 
@@ -109,8 +110,3 @@ def report_death(attempt: Attempt) -> None:
             hook(attempt)
         except Exception:  # the caller has other jobs to see to
             logging.getLogger("iii_pgqueue.worker").exception("could not report a dead job")
-
-
-def _origin(function: object) -> str:
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__}.{getattr(named, '__qualname__', '')}"

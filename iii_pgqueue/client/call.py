@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, Generic, Literal, TypedDict
 
 from iii_pgqueue import codec
 from iii_pgqueue.client.producer import Producer
-from iii_pgqueue.client.receipt import Receipt, Result_co
+from iii_pgqueue.client.receipt import Receipt, Result_co, receipt_for
 from iii_pgqueue.db import enqueue
 from iii_pgqueue.db.enqueue import Duration, NewJob
 from iii_pgqueue.errors import InvalidInput
@@ -37,7 +38,7 @@ class EnqueueOptions(BatchOptions, total=False):
 class Template:
     """A function and enqueue options, checked once for all the calls that share them."""
 
-    __slots__ = ("connection", "deduplicated", "kind", "metadata", "options", "producer")
+    __slots__ = ("connection", "kind", "metadata", "options", "producer")
 
     def __init__(self, producer: Producer, function_id: str, options: Mapping[str, Any]) -> None:
         self.producer = producer
@@ -47,7 +48,6 @@ class Template:
         self.connection = rest.pop("connection", None)
         self.metadata = rest.pop("metadata", None)
         self.kind = producer.kind(function_id, queue, enqueue.settings(**rest))
-        self.deduplicated = rest.get("dedupe_key") is not None
 
 
 class Call(Generic[Result_co]):
@@ -85,7 +85,7 @@ class Call(Generic[Result_co]):
         template, producer = self._template, self._template.producer
         target = producer.router.target(template.connection)
         job = self.as_job(producer.router.job_id())
-        return producer.send(target, job, template.deduplicated)
+        return producer.send(target, job)
 
     enqueue, enqueue_async = twins(_enqueue)
 
@@ -95,7 +95,7 @@ class Call(Generic[Result_co]):
         return template.producer.encoded_job(template.kind, self._text, template.metadata, parent)
 
     def as_child(self, parent: str) -> NewJob:
-        if self._template.deduplicated:
+        if enqueue.is_deduplicated(self._template.kind):
             raise InvalidInput(
                 f"the call of {self.function_id!r} has a dedupe_key, so it might stand for a job "
                 "that is not this job's child; a child is enqueued only once without one"
@@ -111,3 +111,41 @@ class Call(Generic[Result_co]):
         registry = self._template.producer.router.registry
         result: Result_co = registry.rebuild_result(self.function_id, value)
         return result
+
+
+def enqueue_all(
+    producer: Producer, calls: Iterable[Call[Result_co]], connection: object
+) -> Op[list[Receipt[Result_co]]]:
+    if isinstance(calls, str | bytes | Mapping) or not isinstance(calls, Iterable):
+        raise InvalidInput(f"calls must be a list or the like, not {type(calls).__name__}")
+    router, rest = producer.router, iter(calls)
+    parent = router.job_id()
+    made: list[Receipt[Result_co]] = []
+    try:
+        head, shared = list(islice(rest, 1)), connection
+    except InvalidInput as error:
+        raise error.at(0, "calls") from None
+    if shared is None and head and isinstance(head[0], Call):
+        shared = head[0]._template.connection
+
+    def jobs() -> Iterator[NewJob]:
+        try:
+            for call in chain(head, rest):
+                if not isinstance(call, Call):
+                    raise InvalidInput(f"expected what `bind` returns, not {type(call).__name__}")
+                own = call._template.connection
+                if (connection if own is None else own) is not shared:
+                    raise InvalidInput("all the calls must have one connection, to commit together")
+                job = call.as_job(parent)
+                made.append(receipt_for(router, job.kind.function_id, job.id))
+                yield job
+        except InvalidInput as error:
+            raise error.at(len(made)) from None
+
+    try:
+        existing = yield from producer.send_all(router.target(shared), jobs())
+    except InvalidInput as error:
+        raise error if error.index is None else error.at(error.index, "calls") from None
+    if not existing:
+        return made
+    return [receipt_for(router, each._function_id, existing.get(each, each)) for each in made]

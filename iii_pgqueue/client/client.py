@@ -7,26 +7,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt, Job
-from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.registry import EnqueueRequest
 from iii_pgqueue.client import schedules, topics
-from iii_pgqueue.client.call import Call
+from iii_pgqueue.client.call import Call, enqueue_all
 from iii_pgqueue.client.function import Function, Payload, Registered, Result
 from iii_pgqueue.client.internals import Internals
 from iii_pgqueue.client.receipt import Receipt, wait
 from iii_pgqueue.client.register_trigger import register_trigger
-from iii_pgqueue.client.request_keys import check_keys
+from iii_pgqueue.client.registration import (
+    HandlerOptions,
+    TaskOptions,
+    add_function,
+    add_task,
+    handler_fields,
+)
+from iii_pgqueue.client.task import P, T, Task, TaskDecorator
 from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
 from iii_pgqueue.db import jobs, receipts
 from iii_pgqueue.db.enqueue import Duration
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
-from iii_pgqueue.sync_async import Op, twins
+from iii_pgqueue.sync_async import Op, run, run_async, twins
 from iii_pgqueue.worker.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
 
 if TYPE_CHECKING:
@@ -64,42 +70,43 @@ class Client:
         for handler in builtin_handlers(self.internals):
             self._registry.add_handler(handler)
 
+    @overload
+    def task(
+        self, id: Callable[P, Result], /, **options: Unpack[TaskOptions]
+    ) -> Task[P, Result]: ...
+    @overload
+    def task(self, id: str | None = None, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(self, id: Any = None, **options: Unpack[TaskOptions]) -> Any:
+        """Register a function with typed arguments. The id defaults to its dotted path."""
+        if callable(id):
+            return self.task(**options)(id)
+        fields = handler_fields(self._producer, options)
+        return lambda function: self._add(add_task(self._producer, id, function, fields))
+
     def function(
         self,
         id: str,
         queue: str = "default",
         timeout: Duration | EllipsisType | None = ...,
-        *,
-        atomic: bool = True,
+        **options: Unpack[HandlerOptions],
     ) -> Callable[[Callable[[Payload], Result]], Function[Payload, Result]]:
         """Register a handler. `timeout` overrides the queue's, and None means no limit."""
         if callable(id):
             raise InvalidInput('a function needs an id, as in @iii.function("emails::send")')
-        id, queue = codec.name(id, "the function's id"), codec.name(queue, "queue")
-        limit = timeout if timeout is ... or timeout is None else codec.seconds(timeout, "timeout")
-        if limit == 0:
-            raise InvalidInput("timeout must be above 0; None means no limit")
-        return lambda function: self._add(id, function, queue=queue, timeout=limit, atomic=atomic)
+        id = codec.name(id, "the function's id")
+        fields = handler_fields(self._producer, {"queue": queue, "timeout": timeout, **options})
+        return lambda function: self._add(add_function(self._producer, id, function, fields))
 
     def register_function(
-        self, id: str, handler: Callable[[Payload], Result], **description: Any
+        self, id: str, handler: Callable[[Payload], Result], **_description: Any
     ) -> Function[Payload, Result]:
         """As in iii: an object payload arrives with its `messageReceiptId` set in it."""
-        descriptive = "description", "metadata", "request_format", "response_format"
-        check_keys(description, "register_function", descriptive)
-        return self._add(codec.name(id, "the function's id"), handler, wants_receipt=True)
+        id = codec.name(id, "the function's id")
+        return self._add(add_function(self._producer, id, handler, {"wants_receipt": True}))
 
-    def _add(
-        self, id: str, function: Callable[[Payload], Result], **options: Any
-    ) -> Function[Payload, Result]:
-        if isinstance(function, Function):
-            function = function._function
-        if not callable(function):
-            raise InvalidInput(f"the handler of {id!r} must be a function")
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._registry.add_handler(Handler(id, function, is_async=is_async, **options))
+    def _add(self, registered: T) -> T:
         self._declared()
-        return Function(self._producer, id, function)
+        return registered
 
     def on_enqueue(self, hook: EnqueueHook) -> EnqueueHook:
         """Call `hook(request)` before each enqueue. It may edit `request.metadata`."""
@@ -179,6 +186,17 @@ class Client:
         )
 
     enqueue_many, enqueue_many_async = twins(_enqueue_many)
+
+    def enqueue_all(
+        self, calls: Iterable[Call[T]], *, connection: object = None
+    ) -> list[Receipt[T]]:
+        """Add the calls of any tasks, all or none, and return their receipts in order."""
+        return run(enqueue_all(self._producer, calls, connection))
+
+    async def enqueue_all_async(
+        self, calls: Iterable[Call[T]], *, connection: object = None
+    ) -> list[Receipt[T]]:
+        return await run_async(enqueue_all(self._producer, calls, connection))
 
     def _job(self, receipt: str, *, connection: object = None) -> Op[JobRecord | None]:
         """The job's row in `iii.job_status`."""

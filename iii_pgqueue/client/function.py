@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import update_wrapper
 from typing import Any, Generic, Self, TypeVar, Unpack
 
@@ -62,15 +62,31 @@ class Function(Registered, Generic[Payload, Result]):
 
     _function: Callable[[Payload], Result]
 
+    def __init__(
+        self,
+        producer: Producer,
+        id: str,
+        function: Callable[[Payload], Result],
+        check: Callable[[Any], None] | None,
+    ) -> None:
+        super().__init__(producer, id, function)
+        self._check = check
+
+    def _checked(self, payload: Payload) -> Payload:
+        if self._check is not None:
+            self._check(payload)
+        return payload
+
     def __call__(self, payload: Payload) -> Result:
         return self._function(payload)
 
     def bind(self, payload: Payload) -> Call[Any]:
         """The job, not yet enqueued. Its result will be plain JSON, whatever the annotation."""
-        return Call(self._template, codec.encode(payload, "the payload"))
+        return Call(self._template, codec.encode(self._checked(payload), "the payload"))
 
     def _enqueue(self, payload: Payload, **options: Unpack[EnqueueOptions]) -> Op[Receipt[Any]]:
         """See `Client.enqueue`."""
+        self._checked(payload)
         return self._template.producer.enqueue(self.id, payload, **self._with(options))
 
     enqueue, enqueue_async = twins(_enqueue)
@@ -79,6 +95,8 @@ class Function(Registered, Generic[Payload, Result]):
         self, payloads: Iterable[Payload], **options: Unpack[BatchOptions]
     ) -> Op[list[Receipt[Any]]]:
         """See `Client.enqueue_many`."""
+        if self._check is not None and isinstance(payloads, list | tuple | Iterator):
+            payloads = map(self._checked, payloads)
         return self._template.producer.enqueue_many(self.id, payloads, **self._with(options))
 
     enqueue_many, enqueue_many_async = twins(_enqueue_many)

@@ -73,7 +73,7 @@ class Producer:
         **options: Any,
     ) -> Op[Receipt[Any]]:
         kind = self.kind(function_id, queue, enqueue.settings(**options))
-        return self.one(kind, payload, connection, metadata, options.get("dedupe_key") is not None)
+        return self.one(kind, payload, connection, metadata)
 
     def enqueue_many(
         self,
@@ -98,14 +98,13 @@ class Producer:
         payload: Any,
         connection: object,
         metadata: Mapping[str, Any] | None = None,
-        deduplicated: bool = False,
     ) -> Op[Receipt[Any]]:
         target = self.router.target(connection)
         job = self.job(kind, payload, metadata, self.router.job_id())
-        return self.send(target, job, deduplicated)
+        return self.send(target, job)
 
-    def send(self, target: Executor, job: NewJob, deduplicated: bool) -> Op[Receipt[Any]]:
-        id = job.id
+    def send(self, target: Executor, job: NewJob) -> Op[Receipt[Any]]:
+        id, deduplicated = job.id, enqueue.is_deduplicated(job.kind)
         if type(target) is not Attempt or deduplicated or not target.buffer_jobs([job]):
             id = yield from enqueue.insert_one(target, job)
         return receipt_for(self.router, job.kind.function_id, id)
@@ -134,10 +133,14 @@ class Producer:
                 on_receipt(job.id)
                 yield job
 
-        jobs = encoded()
+        yield from self.send_all(target, encoded())
+
+    def send_all(self, target: Executor, jobs: Iterator[NewJob]) -> Op[dict[str, str]]:
+        """All or none. For each duplicate, returns the job that has its dedupe key."""
         first: list[NewJob] = []
         if type(target) is Attempt:
             first = list(islice(jobs, _BUFFERED_JOBS))
-            if 0 < len(first) < _BUFFERED_JOBS and target.buffer_jobs(first):
-                return
-        yield from enqueue.insert_all(target, chain(first, jobs))
+            has_keys = any(map(enqueue.is_deduplicated, {job.kind for job in first}))
+            if not has_keys and 0 < len(first) < _BUFFERED_JOBS and target.buffer_jobs(first):
+                return {}
+        return (yield from enqueue.insert_all(target, chain(first, jobs)))

@@ -119,49 +119,90 @@ def insert_one(target: Executor, job: NewJob) -> Op[str]:
     call = Call(
         "_insert", queue, function_id, receipt, payload, parent or None, metadata or None, options
     )
-    return _check((yield from target.call(call))) or receipt
+    if (answer := (yield from target.call(call))) is None:
+        return receipt
+    verdict = codec.decode(answer)
+    if "refused" in verdict:
+        raise _refusal(verdict)
+    return str(verdict["existing"])
 
 
-def insert_all(target: Executor, jobs: Iterable[NewJob]) -> Op[None]:
-    """Add jobs of one kind, all or none."""
+def insert_all(target: Executor, jobs: Iterable[NewJob]) -> Op[dict[str, str]]:
+    """Add jobs of any kinds, all or none. For each duplicate, returns the job that has its key."""
     # On another's connection it is one statement, since we may not open or undo a transaction.
     limits = (_CHUNK_JOBS, _CHUNK_BYTES) if isinstance(target, Pool) else (None, _STATEMENT_BYTES)
     rest = iter(jobs)
     first, following = _chunk(rest, *limits), next(rest, None)
+    if not first:
+        return {}
     if following is None:
-        if first:
-            _check((yield from target.call(Call("_insert", *_arguments(first)))), 0)
-    elif isinstance(target, Pool):
-        yield from _stream(target.for_streams, first, chain([following], rest))
-    else:
-        raise InvalidInput("enqueue_many takes 256 MiB at most within a transaction of yours")
+        batch = _Batch(first, 0)
+        return batch.check((yield from target.call(batch.call)))
+    if isinstance(target, Pool):
+        return (yield from _stream(target.for_streams, first, chain([following], rest)))
+    raise InvalidInput("one call enqueues 256 MiB at most within a transaction of yours")
 
 
 def as_effects(jobs: Sequence[NewJob]) -> str:
-    """Jobs of any kinds, as `iii._apply_effects` takes them. Each queue's keep their order."""
-    by_queue = sorted(jobs, key=lambda job: job.kind.queue)
-    return codec.dumps([_arguments(list(run)) for _, run in groupby(by_queue, attrgetter("kind"))])
+    """Jobs of any kinds, as `iii._apply_effects` takes them."""
+    return codec.dumps([_arguments(run) for run in _runs(jobs)])
 
 
-def _stream(pool: Pool, first: list[NewJob], rest: Iterator[NewJob]) -> Op[None]:
+def is_deduplicated(kind: Kind) -> bool:
+    return kind.settings is not None and '"dedupe_key":' in kind.settings
+
+
+def _runs(jobs: Sequence[NewJob]) -> list[list[NewJob]]:
+    """The jobs of each call of `iii._add_jobs`. Each queue's keep their order."""
+    runs: list[list[NewJob]] = []
+    for kind, alike in groupby(sorted(jobs, key=attrgetter("kind.queue")), attrgetter("kind")):
+        run = list(alike)
+        runs += [[job] for job in run] if is_deduplicated(kind) else [run]
+    return runs
+
+
+class _Batch:
+    """The statement that adds some jobs; `start` is the place of the first in a longer list."""
+
+    def __init__(self, jobs: list[NewJob], start: int) -> None:
+        self._jobs, self._start, self._runs = jobs, start, _runs(jobs)
+        self.end = start + len(jobs)
+        if len(self._runs) == 1 and not is_deduplicated(jobs[0].kind):
+            self.call = Call("_insert", *_arguments(jobs))
+        else:
+            self.call = Call("_insert_all", codec.dumps([_arguments(run) for run in self._runs]))
+
+    def check(self, answer: str | None) -> dict[str, str]:
+        verdict = codec.decode(answer) or {}
+        if "refused" not in verdict:
+            return dict(verdict.get("existing", ()))
+        if "index" not in verdict and len(self._runs) == 1:
+            raise _refusal(verdict)  # no one job is at fault
+        job = self._runs[verdict.get("call", 0)][verdict.get("index", 0)]
+        raise _refusal(verdict).at(self._start + self._jobs.index(job))
+
+
+def _stream(pool: Pool, first: list[NewJob], rest: Iterator[NewJob]) -> Op[dict[str, str]]:
     """One transaction, in which the server stores a chunk while we encode the next."""
-    chunks = iter(lambda: _chunk(rest, _CHUNK_JOBS, _CHUNK_BYTES), [])
+    existing: dict[str, str] = {}
     connection = yield from pool.acquire()
     try:
-        yield from connection.send([BEGIN, Call("_insert", *_arguments(first))])
-        sent, start = len(first), 0
-        for chunk in chain(chunks, [[]]):
-            statement = Call("_insert", *_arguments(chunk)) if chunk else "commit"
-            _check((yield from connection.receive())[-1], start)
-            yield from connection.send([statement])
-            sent, start = sent + len(chunk), sent
-        yield from connection.receive()
+        sent = _Batch(first, 0)
+        yield from connection.send([BEGIN, sent.call])
+        while chunk := _chunk(rest, _CHUNK_JOBS, _CHUNK_BYTES):
+            following = _Batch(chunk, sent.end)
+            existing |= sent.check((yield from connection.receive())[-1])
+            yield from connection.send([following.call])
+            sent = following
+        existing |= sent.check((yield from connection.receive())[-1])
+        yield from connection.batch(["commit"])
     except InvalidInput:
         with suppress(DatabaseError):
             yield from connection.batch(["rollback"])
         raise
     finally:
         pool.release(connection)
+    return existing
 
 
 def _chunk(jobs: Iterator[NewJob], count: int | None, size: int) -> list[NewJob]:
@@ -182,14 +223,5 @@ def _arguments(jobs: Sequence[NewJob]) -> list[str | None]:
     return [queue, function_id, "\n".join(ids), "\n".join(payloads), *optional, options]
 
 
-def _check(answer: str | None, start: int | None = None) -> str | None:
-    """Raise a refusal; `start` is the place of the call's first job in a longer list."""
-    if answer is None:
-        return None
-    verdict = codec.decode(answer)
-    if "existing" in verdict:
-        return str(verdict["existing"])
-    if "unknown_queue" in verdict:
-        raise UnknownQueue(verdict["refused"])
-    error = InvalidInput(verdict["refused"])
-    raise error if start is None else error.at(start + verdict["index"])
+def _refusal(verdict: dict[str, Any]) -> InvalidInput:
+    return (UnknownQueue if "unknown_queue" in verdict else InvalidInput)(verdict["refused"])

@@ -1,0 +1,1 @@
+"""Carries a task's arguments and result through JSON, by their annotations."""
