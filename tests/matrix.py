@@ -1,5 +1,8 @@
 """`make test-matrix`: the tests on the oldest and the newest of what the project supports.
 
+One run has the oldest PostgreSQL and Python, with each dependency at the floor that pyproject.toml
+declares. The other has the newest of everything.
+
 PostgreSQL comes from conda-forge unless the machine has that version. Arguments go to pytest.
 """
 
@@ -8,18 +11,21 @@ import re
 import subprocess
 import sys
 import tomllib
+from itertools import chain
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from iii_pgqueue.devdb.binaries import NEWEST, OLDEST
 
 ROOT = Path(__file__).resolve().parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 _PROBE = "import ensurepip, sys; print(sys.implementation.name, *sys.version_info[:4])"
 
 
 def pythons():
     """Each supported release on the PATH or in pyenv, by version."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    oldest = tuple(map(int, re.findall(r"\d+", project["requires-python"])))
+    oldest = tuple(map(int, re.findall(r"\d+", PROJECT["requires-python"])))
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     folders = [*pyenv.glob("versions/*/bin"), *map(Path, os.get_exec_path())]
     found = {}
@@ -32,25 +38,38 @@ def pythons():
     return {version: path for version, path in found.items() if version >= oldest}
 
 
-def environment(version, python):
-    """A virtual environment with the project installed, which later runs use again."""
-    folder = ROOT / f".venv-{version}"
-    installed = folder / ".installed"
-    if not installed.exists() or installed.read_text() != (ROOT / "pyproject.toml").read_text():
+def lowest_pins():
+    """Each requirement that users install, pinned to its floor."""
+    extras = (each for name, each in PROJECT["optional-dependencies"].items() if name != "dev")
+    requirements = map(Requirement, chain(PROJECT["dependencies"], *extras))
+    return [
+        f"{each.name}=={bound.version}"
+        for each in requirements
+        for bound in each.specifier
+        if bound.operator == ">="
+    ]
+
+
+def environment(name, python, pins):
+    """A virtual environment with the project installed, in which all else is the newest."""
+    folder = ROOT / f".venv-{name}"
+    if not (folder / "bin/pip").exists():
         subprocess.run([python, "-m", "venv", folder], check=True)
-        install = [folder / "bin/pip", "install", "--quiet", "--editable", ".[dev]"]
-        subprocess.run(install, cwd=ROOT, check=True)
-        installed.write_text((ROOT / "pyproject.toml").read_text())
+    install = [folder / "bin/pip", "install", "--quiet", "--upgrade", "--upgrade-strategy=eager"]
+    subprocess.run([*install, "--editable", ".[dev]", *pins], cwd=ROOT, check=True)
     return folder
 
 
 def main():
     available, results = pythons(), {}
-    for postgres, release in [(OLDEST, min(available)), (NEWEST, max(available))]:
+    for postgres, release, libraries, pins in [
+        (OLDEST, min(available), "lowest", lowest_pins()),
+        (NEWEST, max(available), "newest", []),
+    ]:
         version = ".".join(map(str, release))
-        cell = f"PostgreSQL {postgres}, Python {version}"
+        cell = f"PostgreSQL {postgres}, Python {version}, the {libraries} libraries"
         print(f"== {cell}", flush=True)
-        pytest = environment(version, available[release]) / "bin/pytest"
+        pytest = environment(f"{version}-{libraries}", available[release], pins) / "bin/pytest"
         env = {**os.environ, "III_PG_VERSION": str(postgres)}
         env.pop("III_PG_BIN", None)  # it would outrank the version
         done = subprocess.run([pytest, "-n", "2", *sys.argv[1:]], cwd=ROOT, env=env)
