@@ -81,9 +81,11 @@ class WaitTimeout(IIIError, TimeoutError):
 class Snooze(Exception):
     """Raise in a handler to run the job again later. It spends no attempt."""
 
-    def __init__(self, seconds: float | timedelta, whole_queue: bool = False) -> None:
-        super().__init__(seconds, whole_queue)
-        self.seconds, self.whole_queue = seconds, whole_queue
+    def __init__(
+        self, seconds: float | timedelta, whole_queue: bool = False, whole_group: bool = False
+    ) -> None:
+        super().__init__(seconds, whole_queue, whole_group)
+        self.seconds, self.whole_queue, self.whole_group = seconds, whole_queue, whole_group
 
 
 class Reject(Exception):

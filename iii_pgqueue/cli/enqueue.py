@@ -66,6 +66,7 @@ def _moment(text: str) -> datetime:
     metavar="SECONDS",
     help="Cancel the job unless it starts this soon after it is due.",
 )
+@click.option("--group", help="The job's group, in place of the payload's field.")
 @click.option("--metadata", metavar="JSON", help="An object that travels with the job.")
 @click.option("--wait", is_flag=True, help="Wait for each job, and print its result.")
 @pass_target

@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, Generic, Literal, TypedDict
+from uuid import UUID
 
 from iii_pgqueue import codec
 from iii_pgqueue.client.producer import Producer
@@ -25,6 +26,7 @@ class BatchOptions(TypedDict, total=False):
     priority: int
     metadata: Mapping[str, Any] | None
     expires_in: Duration | None
+    group: str | int | UUID | None
 
 
 class EnqueueOptions(BatchOptions, total=False):

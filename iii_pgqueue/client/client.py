@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
+from uuid import UUID
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt, Job
@@ -137,6 +138,7 @@ class Client:
         debounce: Duration | None = None,
         debounce_max: Duration | None = None,
         expires_in: Duration | None = None,
+        group: str | int | UUID | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Op[Receipt[Any]]:
         """Add a job, and return its receipt. On `connection`, it commits when that does."""
@@ -155,6 +157,7 @@ class Client:
             debounce=debounce,
             debounce_max=debounce_max,
             expires_in=expires_in,
+            group=group,
         )
 
     enqueue, enqueue_async = twins(_enqueue)
@@ -170,6 +173,7 @@ class Client:
         run_at: datetime | None = None,
         priority: int = 0,
         expires_in: Duration | None = None,
+        group: str | int | UUID | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Op[list[Receipt[Any]]]:
         """Add a job for each payload, all or none, and return their receipts in order."""
@@ -183,6 +187,7 @@ class Client:
             run_at=run_at,
             priority=priority,
             expires_in=expires_in,
+            group=group,
         )
 
     enqueue_many, enqueue_many_async = twins(_enqueue_many)

@@ -40,6 +40,7 @@ class Failure(NamedTuple):
     seconds: float = 0.0
     """For an outcome that spends no attempt, the wait before the next run."""
     whole_queue: bool = False
+    whole_group: bool = False
 
     def wire(self, attempt: AttemptId) -> dict[str, object]:
         return {"job": attempt.job, "claimed": attempt.claimed, **self._asdict()}

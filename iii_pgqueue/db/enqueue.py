@@ -61,6 +61,7 @@ def settings(
     debounce: Duration | None = None,
     debounce_max: Duration | None = None,
     expires_in: Duration | None = None,
+    group: object = None,
 ) -> str | None:
     """The options of an enqueue, checked, as `iii._insert` takes them."""
     chosen: dict[str, Any] = {}
@@ -110,6 +111,8 @@ def settings(
         chosen["expires_in"] = codec.seconds(expires_in, "expires_in")
         if not chosen["expires_in"]:
             raise InvalidInput("expires_in must be over 0, or the job could never start")
+    if group is not None:
+        chosen["group_key"] = codec.name(group, "group")
     return codec.dumps(chosen) if chosen else None
 
 

@@ -33,6 +33,10 @@ class Want(NamedTuple):
     positions: list[Position]
     lowest_priority: int
     suspects_only: bool
+    visible_seq: int = 0
+    """Every job whose `seq` is up to this has committed, or never will, but for `unseen`."""
+    unseen: dict[int, int] | None = None
+    """Transactions that have long been open, each with a `seq` that its jobs are above."""
 
 
 class ClaimedJob(NamedTuple):
@@ -75,6 +79,10 @@ class Claim:
     arrivals: list[Position] | None
     resume: int | None
     """When the first group check that it left pending was made."""
+    skipped: list[Position] | None
+    """Where it passed due jobs that another transaction had locked."""
+    grouping: str | None
+    """The queue's group settings. When they change, jobs may be anywhere."""
     received: float = 0.0
     """When their attempts began, by this process's monotonic clock."""
 
@@ -104,7 +112,6 @@ def exchange(
     epoch: int,
     report: Report,
     wants: Sequence[Want],
-    visible_seq: int,
     wait_ms: int = 1000,
 ) -> Op[Answer]:
     """`wants` must be sorted by queue, which is the order of the locks. It waits for each up to
@@ -121,7 +128,6 @@ def exchange(
         effects.encode(report.effects),
         dumps(failures) if failures else None,
         dumps([want._asdict() for want in wants]),
-        str(visible_seq),
         str(wait_ms),
     )
     return parse((yield from target.call(call)), worker, wants)
@@ -160,4 +166,6 @@ def _claim(queue: str, worker: str, summary: dict[str, Any], lines: list[str]) -
         last=summary["last"],
         arrivals=summary["arrivals"],
         resume=summary["resume"],
+        skipped=summary.get("skipped"),
+        grouping=summary.get("grouping"),
     )

@@ -19,15 +19,19 @@ from iii_pgqueue.db.exchange import Claim, Position
 
 _NO_LOWEST = -(2**31)
 _MIN_REACH = 4
+_LONG_OPEN_MICROS = 50_000
+_MAX_UNSEEN = 8
 
 
 class Cursor:
     def __init__(self) -> None:
         self.visible_seq = 0
-        """Every job whose `seq` is up to this has committed, or never will."""
-        self._candidate: tuple[int, int] | None = None  # a job number, and an id taken after it
-        self._open: dict[int, int] = {}  # transaction: the earliest run_at that it can write
-        self._began = 0
+        """Every job whose `seq` is up to this has committed, or never will, but for `unseen`."""
+        self.unseen: dict[int, int] | None = None
+        """Transactions that have long been open, each with a `seq` that its jobs are above."""
+        # For each open transaction, a `run_at` and a `seq` from before it had its id.
+        self._open: dict[int, tuple[int, int]] = {}
+        self._began = self._newest = 0
         self._rewinds: int | None = None
         self._reach = _MIN_REACH
         self.rewind()
@@ -84,17 +88,25 @@ class Cursor:
         xid, was_open, looked_from = int(own), self._open, self.since
         # A snapshot lists no id from xmax up, but each of those below our own is open.
         now_open = [*range(int(xmax), xid), *(map(int, listed.split(",")) if listed else ())]
-        self._open = {other: was_open.get(other, self._began) for other in now_open}
+        latest = self._began, self._newest
+        self._open = {other: was_open.get(other, latest) for other in now_open}
         self.since, missed = began, False
-        for other, earliest in was_open.items():
+        for other, (earliest, _) in was_open.items():
             if other not in self._open and earliest < looked_from:
                 self.since, missed = min(self.since, earliest), True
         # Most transactions end before the next claim. Allowing for that now saves a second one.
         if not self._open.keys() <= was_open.keys():
             self.since = min(self.since, self._began)
-        self._began = began
-
-        number, taken_after = self._candidate = self._candidate or (newest or 0, xid)
-        if not now_open or min(now_open) > taken_after:
-            self.visible_seq, self._candidate = number, None
+        self._began, self._newest = began, newest or 0
+        self._move_visible_seq()
         return missed
+
+    def _move_visible_seq(self) -> None:
+        """A long transaction is named as an exception, so that it holds no FIFO floor down."""
+        self.visible_seq, unseen = self._newest, dict[int, int]()
+        for other, (earliest, seq) in sorted(self._open.items()):
+            if earliest < self._began - _LONG_OPEN_MICROS and len(unseen) < _MAX_UNSEEN:
+                unseen[other] = seq
+            else:
+                self.visible_seq = min(self.visible_seq, seq)
+        self.unseen = unseen or None

@@ -200,12 +200,9 @@ class Loop:
         if not wants:
             return
         assert member.epoch is not None
-        visible_seq = max(queues[want.queue].cursor.visible_seq for want in wants)
         try:
             answer = run(
-                exchange.exchange(
-                    member.connected, member.id, member.epoch, report, wants, visible_seq
-                )
+                exchange.exchange(member.connected, member.id, member.epoch, report, wants)
             )
         except IIIError as error:
             self._salvage(reported, error)

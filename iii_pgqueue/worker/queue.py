@@ -39,9 +39,16 @@ class Queue:
         if now >= self._sweep_at:
             # Finds what the cursor can't know of, such as a job that was locked as it passed.
             self.cursor.rewind()
-        positions, lowest = self.cursor.positions()
+        cursor = self.cursor
         return Want(
-            self.name, self.running, room, self.cursor.since, positions, lowest, suspects_only
+            self.name,
+            self.running,
+            room,
+            cursor.since,
+            *cursor.positions(),
+            suspects_only,
+            cursor.visible_seq,
+            cursor.unseen,
         )
 
     def note(self, want: Want, answer: Answer, claim: Claim, asked: float, now: float) -> None:

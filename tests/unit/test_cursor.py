@@ -36,7 +36,15 @@ def test_a_seq_is_visible_once_every_older_transaction_has_ended():
     advance(cursor, 2000, "13:11:13:11", newest=60)
     assert cursor.visible_seq == 0
     advance(cursor, 3000, "15:14:14:", newest=70)
-    assert cursor.visible_seq == 50
+    assert (cursor.visible_seq, cursor.unseen) == (60, None)
+
+
+def test_a_long_transaction_is_an_exception_to_the_visible_seq():
+    cursor = Cursor()
+    advance(cursor, 1000, "10:10:10:", newest=50)
+    advance(cursor, 2000, "12:11:11:", newest=60)
+    advance(cursor, 900_000, "13:11:13:11", newest=70)
+    assert (cursor.visible_seq, cursor.unseen) == (70, {11: 50})
 
 
 def test_priorities_are_sent_highest_first_and_a_few_at_a_time():

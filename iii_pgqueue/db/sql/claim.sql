@@ -103,7 +103,7 @@ end $$;
 -- One queue's part of an exchange. `want` is a Want and the answer's first line is a Claim, both in
 -- db/exchange.py. `ended_groups` have just lost their heads, whose floors are in `floors`.
 create or replace function iii._claim(
-    me iii._workers, want jsonb, ended_groups text[], floors bigint[], visible_seq bigint
+    me iii._workers, want jsonb, ended_groups text[], floors jsonb[]
 ) returns text
 language plpgsql as $$
 declare
@@ -126,8 +126,8 @@ begin
     perform pg_advisory_xact_lock(iii._key('queue', q));
     select * into config from iii.queues where name = q;
     select * into holders from iii._slot_holders where queue = q order by n desc limit 1;
-    if ended_groups is not null then
-        new_heads := iii._advance(config, ended_groups, floors, visible_seq);
+    if ended_groups is not null and config.type = 'fifo' then
+        new_heads := iii._advance(config, ended_groups, floors, want);
     end if;
     moment := clock_timestamp();
     allowed := iii._allowed_starts(config, holders.holders, me.id, (want -> 'running')::integer,
@@ -142,9 +142,12 @@ begin
         snapshot := snapshot || ':' || pg_current_snapshot()::text;
         -- A sweep also frees jobs that were parked just as the queue stopped being FIFO.
         if config.type = 'fifo' or since = 'epoch' then
-            checked := iii._run_group_checks(config, since, visible_seq);
-            new_heads := new_heads + checked.advanced;
-            resume := checked.resume;
+            perform from iii._group_checks where queue = q and at >= since limit 1;
+            if found then
+                checked := iii._take_group_checks(q, since);
+                new_heads := new_heads + iii._advance_checked(config, checked.groups, checked.floors, want);
+                resume := checked.resume;
+            end if;
             moment := clock_timestamp();
         end if;
         due := iii._lock_due_jobs(q, me.functions, allowed.slots, want -> 'positions',

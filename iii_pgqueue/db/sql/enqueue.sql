@@ -46,9 +46,13 @@ declare
     bad record;
     holder uuid;
     due timestamptz;
+    -- Until we commit, this keeps iii._configure from taking the queue for empty.
+    locked constant text := pg_advisory_xact_lock_shared(iii._key('producers', q));
 begin
-    select type, message_group_field as field, priority_field, max_priority into config
-    from iii.queues where name = q;
+    select type, message_group_field as field, priority_field, max_priority,
+           type = 'standard' and num_nonnulls(message_group_field, group_concurrency,
+                                              group_rate_limit) > 0 as takes_turns
+    into config from iii.queues where name = q;
     if not found then
         return json_build_object('unknown_queue', true, 'refused', format(
             'queue %s is not declared: add it to iii-config.yaml and run iii-pg migrate',
@@ -59,7 +63,9 @@ begin
         return json_build_object('index', 0, 'refused', format(
             'queue %s is FIFO, and debounce would reorder its jobs', to_json(q)));
     elsif config.type = 'fifo' then
-        groups := array(select coalesce(iii._group_of(body, config.field), options ->> 'group')
+        -- `group_key` is the caller's choice. `group` is for a payload that lacks the field.
+        groups := array(select coalesce(options ->> 'group_key', iii._group_of(body, config.field),
+                                        options ->> 'group')
                         from unnest(bodies) body);
         select g, n into bad from unnest(groups) with ordinality u (g, n)
         where g is null or octet_length(g) > 512 limit 1;
@@ -69,6 +75,9 @@ begin
                 to_json(q), to_json(config.field),
                 case when bad.g is null then 'missing or null' else 'over 512 bytes' end));
         end if;
+    elsif config.takes_turns then
+        groups := array(select coalesce(options ->> 'group_key', iii._turn_group(body, config.field))
+                        from unnest(bodies) body);
     end if;
 
     -- Workers' cursors rely on this: a transaction has its id before it reads the clock or the
@@ -96,13 +105,14 @@ begin
     else
         insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id,
                                group_key, max_attempts, parent_id, dedupe_key, payload, metadata,
-                               expires_at)
+                               takes_turns, expires_at)
         select id, due, least(due, statement_timestamp()),
                case when g is null then 'ready' else 'parked' end::iii._stage,
                coalesce((options -> 'priority')::integer, case when config.priority_field is null
                    then 0 else iii._priority_of(body, config.priority_field, config.max_priority) end),
-               q, fn, g, (options -> 'max_attempts')::integer, parent, options ->> 'dedupe_key',
-               body, metadata, due + make_interval(secs => (options ->> 'expires_in')::float8)
+               q, fn, coalesce(g, options ->> 'group_key'), (options -> 'max_attempts')::integer, parent,
+               options ->> 'dedupe_key', body, metadata, config.takes_turns,
+               due + make_interval(secs => (options ->> 'expires_in')::float8)
         from (select unnest(string_to_array(ids, e'\n')::uuid[]), unnest(bodies), unnest(groups),
                      unnest(string_to_array(parents, e'\n', '')::uuid[]),
                      unnest(string_to_array(metadatas, e'\n', '')::jsonb[])
@@ -121,7 +131,8 @@ create or replace function iii.enqueue(
     delay interval default null, run_at timestamptz default null, priority integer default 0,
     dedupe_key text default null, dedupe_for interval default null, metadata jsonb default null,
     dedupe_until text default null, debounce interval default null,
-    debounce_max interval default null, expires_in interval default null
+    debounce_max interval default null, expires_in interval default null,
+    group_key text default null
 ) returns uuid
 language plpgsql as $$
 declare
@@ -135,6 +146,7 @@ declare
             then 'function_id must have 1 to 512 bytes'
         when octet_length(dedupe_key) not between 1 and 512
             then 'dedupe_key must have 1 to 512 bytes'
+        when octet_length(group_key) not between 1 and 512 then 'group_key must have 1 to 512 bytes'
         when octet_length(body) > 1048576 then 'payload is over 1 MiB'
         when octet_length(metadata::text) > 1048576 then 'metadata is over 1 MiB'
         when jsonb_build_array(payload, metadata)
@@ -170,7 +182,7 @@ begin
                 'dedupe_for', extract(epoch from dedupe_for), 'dedupe_until', dedupe_until,
                 'debounce', extract(epoch from debounce),
                 'debounce_max', extract(epoch from debounce_max),
-                'expires_in', extract(epoch from expires_in))), '{}')::text);
+                'expires_in', extract(epoch from expires_in), 'group_key', group_key)), '{}')::text);
     end if;
     if problem is not null or answer ? 'refused' then
         raise exception using errcode = 'invalid_parameter_value',

@@ -32,7 +32,7 @@ end $$;
 -- completed job came from. Returns a line of JSON, and then each queue's claim.
 create or replace function iii._exchange(
     w bigint, worker_epoch integer, completed uuid[], results jsonb, effects jsonb, failures jsonb,
-    wants jsonb, visible_seq bigint, wait_ms text
+    wants jsonb, wait_ms text
 ) returns text
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
 set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off set jit = off
@@ -45,7 +45,7 @@ declare
     heads record;
     queues text[];
     groups text[];
-    floors bigint[];
+    floors jsonb[];
     fates json;
     answer text;
     want jsonb;
@@ -76,7 +76,7 @@ begin
             select array_agg(g), array_agg(f) into groups, floors
             from unnest(queues, heads.groups, heads.floors) u (q, g, f) where q = want ->> 'queue';
         end if;
-        answer := answer || e'\n' || iii._claim(me, want, groups, floors, visible_seq);
+        answer := answer || e'\n' || iii._claim(me, want, groups, floors);
     end loop;
     return answer;
 end $$;
@@ -84,7 +84,7 @@ end $$;
 -- _exchange, for a connection that has no transaction open. See LongAnswerCall in db/call.py.
 create or replace procedure iii._exchange_and_commit(
     w bigint, worker_epoch integer, completed uuid[], results jsonb, effects jsonb, failures jsonb,
-    wants jsonb, visible_seq bigint, wait_ms text, inout answer text
+    wants jsonb, wait_ms text, inout answer text
 )
 language plpgsql as $$
 begin
@@ -92,8 +92,7 @@ begin
         commit;
         set transaction isolation level read committed;
     end if;
-    answer := iii._exchange(w, worker_epoch, completed, results, effects, failures, wants,
-                            visible_seq, wait_ms);
+    answer := iii._exchange(w, worker_epoch, completed, results, effects, failures, wants, wait_ms);
     -- A shorter one stays in the server's own 8 kB buffer until the commit.
     if octet_length(answer) > 4000 then
         if getdatabaseencoding() <> 'UTF8' then

@@ -86,6 +86,9 @@ begin
     if (failure -> 'whole_queue')::boolean then
         update iii.queues set snoozed_until = greatest(snoozed_until, due) where name = j.queue;
     end if;
+    if (failure -> 'whole_group')::boolean and j.group_key is not null then
+        insert into iii._group_snoozes values (due, j.id, j.queue, j.group_key);
+    end if;
     perform iii._rerun(j, outcome, due);
     return 'waiting';
 end $$;

@@ -7,7 +7,7 @@
 -- them checked.
 create or replace function iii._end_jobs(
     ids uuid[], ending text, w bigint, worker_name text, results jsonb,
-    out queues text[], out groups text[], out floors bigint[]
+    out queues text[], out groups text[], out floors jsonb[]
 )
 language plpgsql as $$
 declare
@@ -57,7 +57,7 @@ declare
     heads record := iii._end_jobs(ids, ending, w, worker_name, results);
 begin
     if heads.groups is not null then
-        perform iii._check_groups_later(heads.queues, heads.groups);
+        perform iii._check_groups_later(heads.queues, heads.groups, heads.floors);
     end if;
 end $$;
 

@@ -1,119 +1,126 @@
--- Strict order within a group, with producers that take no lock.
+-- Groups of jobs, with producers that take no lock.
 --
--- Only a group's head can be claimed. Whoever adds a job to a group, or removes one, inserts a
--- pending group check in the same transaction. Only _advance makes a head, under the queue's lock.
--- So a group with jobs always has a head, a check or a hold, and never two heads. Each statement
--- needs a snapshot newer than the lock, which is why workers insist on READ COMMITTED.
+-- A job of a group is `parked` when it is added, and no claim sees it. Whoever adds a job to a group,
+-- moves one in time or removes one inserts a pending group check in the same transaction. A worker
+-- runs the checks under the queue's lock, and gives each group one place in the queue's line. On a
+-- FIFO queue that is its lowest job, the head (fifo.sql). On a standard queue it is a turn (turns.sql).
+-- Each statement needs a snapshot newer than the lock, which is why workers insist on READ COMMITTED.
+
+-- Whether it is a standard queue with groups.
+create or replace function iii._takes_turns(config iii.queues) returns boolean
+language sql immutable as $$
+    select config.type = 'standard' and (config.message_group_field is not null
+        or config.group_concurrency is not null or config.group_rate_limit is not null)
+$$;
+
+-- A job's group on a standard queue, which refuses no payload. Jobs without the field share ''.
+create or replace function iii._turn_group(payload jsonb, field text) returns text
+language sql immutable as $$
+    select case when octet_length(iii._group_of(payload, field)) > 512
+                then left(payload ->> field, 100)
+                     || encode(sha256(replace(payload ->> field, '\', '\\')::bytea), 'hex')
+                else coalesce(iii._group_of(payload, field), '') end
+$$;
 
 -- Has a worker look at these groups, each in the queue at the same position, once we commit.
-create or replace function iii._check_groups_later(queues text[], groups text[]) returns void
+-- `floors` is given if jobs have ended, and is theirs.
+create or replace function iii._check_groups_later(
+    queues text[], groups text[], floors jsonb[] default null
+) returns void
 language plpgsql as $$
 begin
-    insert into iii._group_checks (queue, group_key) select distinct * from unnest(queues, groups);
+    insert into iii._group_checks (queue, group_key, job_ended, group_floor)
+    select distinct q, g, floors is not null, low
+    from (select unnest(queues), unnest(groups), unnest(floors)) u (q, g, low)
+    where (select type = 'fifo' or iii._takes_turns(config) from iii.queues config where name = q);
     perform iii._notify_if_idle(q) from (select distinct unnest(queues)) u (q);
 end $$;
 
--- Call this after giving a live job a new `run_at` or taking it from its worker.
+-- Call this after giving a live job a new `run_at` or taking it from its worker. It never waits.
 create or replace function iii._rescheduled(j iii._jobs) returns void
 language plpgsql as $$
 begin
-    perform iii._notify_if_idle(j.queue);
+    if j.takes_turns then
+        -- Unlike a FIFO head, it gives up its place. The queue may have lost its groups meanwhile.
+        update iii._jobs
+        set takes_turns = iii._takes_turns(config),
+            stage = case when iii._takes_turns(config) then 'parked' else 'ready' end::iii._stage
+        from iii.queues config
+        where id = j.id and name = j.queue and (stage = 'parked') <> iii._takes_turns(config);
+        perform iii._check_groups_later(array[j.queue], array[j.group_key]);
+    else
+        perform iii._notify_if_idle(j.queue);
+    end if;
 end $$;
 
--- Gives a head to each of these groups, which have none. Returns how many got one.
---
--- The head is the lowest job in sight, never "the next after the one that ended", because lower
--- numbers can commit late. Yet looking from the very start would walk all the group's dead index
--- entries while vacuum is held back. `visible_seq` is a number up to which every job is in sight, and
--- from it each head learns a floor for the next search.
-create or replace function iii._advance(
-    config iii.queues, groups text[], floors bigint[], visible_seq bigint
-) returns integer
+-- Jobs have come back to these groups from the dead letters.
+create or replace function iii._jobs_returned(q text, groups text[]) returns void
 language plpgsql as $$
 declare
-    q constant text := config.name;
-    advanced integer;
+    config constant iii.queues := (select c from iii.queues c where name = q);
 begin
-    with next as materialized (
-        select g, coalesce(low, 0) as low, coalesce(
-            (select ctid from iii._jobs where queue = q and group_key = g and stage = 'returned'
-             order by seq limit 1),
-            (select ctid from iii._jobs where queue = q and group_key = g and stage = 'parked'
-               and seq >= coalesce(low, 0)
-             order by seq limit 1)) as row_id
-        from (select unnest(groups), unnest(floors)) u (g, low)
-        where config.on_dead_letter <> 'hold' or (
-            select 1 from iii.dead_letters where queue = q and group_key = g and holds_group
-            limit 1) is null
-    ), locked as materialized (
-        select g, low, (select ctid from iii._jobs where ctid = row_id for update skip locked) as row_id
-        from next where row_id is not null
-    ), again as (
-        -- An open transaction is cancelling that job. We can't wait for it, and it may roll back.
-        insert into iii._group_checks (queue, group_key) select q, g from locked where row_id is null
-    )
-    update iii._jobs
-    set stage = 'ready', run_at = greatest(run_at, clock_timestamp()),
-        group_floor = case stage when 'parked' then greatest(low, least(seq, visible_seq)) else low end
-    from locked where ctid = row_id;
-    get diagnostics advanced = row_count;
-    return advanced;
+    if config.type = 'fifo' then
+        -- A head that is only waiting steps back, so that the lowest returned job goes first.
+        update iii._jobs set stage = 'returned', group_floor = null where ctid = any (array(
+            select (select ctid from iii._jobs
+                    where queue = q and group_key = g and stage > 'returned' and worker is null
+                    for update skip locked)
+            from unnest(groups) g));
+    else
+        update iii._jobs
+        set takes_turns = iii._takes_turns(config),
+            stage = case when iii._takes_turns(config) then 'parked' else 'ready' end::iii._stage
+        where queue = q and group_key = any (groups) and stage = 'returned';
+    end if;
+    perform iii._check_groups_later(array_fill(q, array[cardinality(groups)]), groups);
 end $$;
 
--- Runs a bounded number of the checks made since `since`. `resume` is set if more remain.
-create or replace function iii._run_group_checks(
-    config iii.queues, since timestamptz, visible_seq bigint,
-    out advanced integer, out resume timestamptz
+-- One check each of up to `n` groups, found by name: those after `first`, and then those before it.
+create or replace function iii._checks_by_group(q text, first text, n integer) returns tid[]
+language plpgsql as $$
+begin
+    return array(
+        with recursive walk (row_id, g, wrapped) as (
+            values (null::tid, first collate "C", false)
+            union all
+            select next.* from walk, lateral (
+                (select ctid, group_key, wrapped from iii._group_checks
+                 where queue = q and group_key > g and (not wrapped or group_key < first)
+                 order by group_key limit 1)
+                union all
+                (select ctid, group_key, true from iii._group_checks
+                 where queue = q and group_key < first and not wrapped order by group_key limit 1)
+                limit 1) next)
+        select row_id from walk where row_id is not null limit n);
+end $$;
+
+-- Takes a bounded number of the checks made since `since`, and returns each group once. `ended` says
+-- that it only lost jobs. `resume` is set if more checks remain.
+create or replace function iii._take_group_checks(
+    q text, since timestamptz,
+    out groups text[], out ended boolean[], out floors jsonb[], out resume timestamptz
 )
 language plpgsql as $$
 declare
-    q constant text := config.name;
-    groups text[];
+    batch constant integer := 500;
+    row_ids tid[];
+    last_group text;
 begin
-    advanced := 0;
-    perform from iii._group_checks where queue = q and at >= since limit 1;
-    if not found then
-        return;
+    select array_agg(ctid), case when count(*) = batch then max(at) end, (array_agg(group_key))[batch]
+    into row_ids, resume, last_group
+    from (select ctid, at, group_key from iii._group_checks
+          where queue = q and at >= since order by at limit batch) oldest;
+    if resume is not null then
+        -- Jobs that were enqueued one by one have a check each. No other group may wait behind those.
+        row_ids := row_ids || iii._checks_by_group(q, last_group, batch);
     end if;
     with answered as (
-        delete from iii._group_checks
-        where ctid = any (array(
-            select ctid from iii._group_checks where queue = q and at >= since order by at limit 2000))
-        returning group_key, at)
-    select array_agg(group_key), case when count(*) = 2000 then max(at) end
-    into groups, resume from answered;
-    if groups is not null then
-        -- A scalar subquery, so that the planner can't turn the probes into a scan of every head.
-        groups := array(
-            select g from (select distinct unnest(groups)) u (g)
-            where (select seq from iii._jobs where queue = q and group_key = g and stage > 'returned'
-                   order by stage desc, seq desc limit 1) is null);
-        if groups <> '{}' then
-            advanced := iii._advance(config, groups, null, visible_seq);
-        end if;
-    end if;
+        delete from iii._group_checks where ctid = any (row_ids)
+        returning at, group_key, job_ended, group_floor)
+    select array_agg(group_key order by first), array_agg(only_ended order by first),
+           array_agg(low order by first)
+    into groups, ended, floors
+    from (select group_key, bool_and(job_ended),
+                 (array_agg(group_floor) filter (where group_floor is not null))[1], min(at)
+          from answered group by group_key) checked (group_key, only_ended, low, first);
 end $$;
-
--- Jobs have come back to these groups from the dead letters. A head that is only waiting steps
--- back, so that the lowest returned job goes first.
-create or replace function iii._jobs_returned(q text, groups text[]) returns void
-language plpgsql as $$
-begin
-    update iii._jobs set stage = 'returned' where ctid = any (array(
-        select (select ctid from iii._jobs
-                where queue = q and group_key = g and stage > 'returned' and worker is null
-                for update skip locked)
-        from unnest(groups) g));
-    insert into iii._group_checks (queue, group_key) select q, unnest(groups);
-end $$;
-
--- iii.dead_letters is a public table: deleting a row by hand also lets its group go on.
-create or replace function iii._release_hold() returns trigger
-language plpgsql as $$
-begin
-    perform iii._check_groups_later(array[old.queue], array[old.group_key]);
-    return null;
-end $$;
-
-create or replace trigger _release_hold after delete or update of holds_group on iii.dead_letters
-for each row when (old.holds_group) execute function iii._release_hold();

@@ -9,6 +9,23 @@ begin
     end if;
 end $$;
 
+-- Whether a queue holds nothing. If so, no job can be added to it until we commit.
+create or replace function iii._lock_if_empty(q text) returns boolean
+language plpgsql as $$
+declare
+    -- It doesn't wait, since new producers would queue up behind it. `migrate` tries again.
+    locked constant boolean := pg_try_advisory_xact_lock(iii._key('producers', q));
+begin
+    if exists (select from iii._jobs where queue = q)
+       or exists (select from iii.dead_letters where queue = q) then
+        return false;
+    elsif not locked then
+        raise exception using errcode = 'lock_not_available', message = format(
+            'an open transaction has enqueued jobs on queue %s, so its type can''t change', to_json(q));
+    end if;
+    return true;
+end $$;
+
 -- Writes queue settings (`apply`), adds only the missing queues (`add`), or neither (`check`).
 -- Returns the queues that differed.
 create or replace function iii._configure(queues jsonb, actor text, mode text) returns text
@@ -35,10 +52,8 @@ begin
             new.paused := false;
             insert into iii.queues values (new.*) on conflict do nothing;
             continue when not found;
-        elsif changes ?| '{type,message_group_field}' and (
-            exists (select from iii._jobs where queue = new.name)
-            or exists (select from iii.dead_letters where queue = new.name)
-        ) then
+        elsif changes ?| '{type,message_group_field}' and 'fifo' in (stored.type, new.type)
+              and not iii._lock_if_empty(new.name) then
             raise exception using errcode = 'II001', message = format(
                 'queue %s holds jobs, so its type and message_group_field can''t change: '
                 'let it drain and redrive or discard its dead letters, or declare a new queue',

@@ -25,7 +25,7 @@ $$;
 -- An exchange's claim alone. A test is its only worker, so it may have any isolation level.
 create or replace function iii._drain_claim(w bigint, want jsonb) returns text
 language sql as $$
-    select e'{}\n' || iii._claim(me, want, null, null, 0) from iii._workers me where id = w
+    select e'{}\n' || iii._claim(me, want, null, null) from iii._workers me where id = w
 $$;
 
 -- Makes the next retry due now or, with `scheduled`, whichever job is next. Says if there was one.
@@ -55,6 +55,9 @@ language sql as $$
     delete from iii._failures;
     delete from iii.dead_letters;
     delete from iii._group_checks;
+    delete from iii._groups;
+    delete from iii._group_starts;
+    delete from iii._group_snoozes;
     delete from iii._dedupe;
     delete from iii._unstarted;
     delete from iii._steps;
