@@ -17,14 +17,9 @@ from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.client.client import Client
 from iii_pgqueue.contrib import run_command
-from iii_pgqueue.contrib.sqlalchemy import (
-    EngineTransaction,
-    JobSession,
-    Writes,
-    address_of,
-    has_pending,
-    job_connection,
-)
+from iii_pgqueue.contrib.sqlalchemy.engine import EngineTransaction, address_of
+from iii_pgqueue.contrib.sqlalchemy.sessions import JobSession, Sessions, begun_by_hand, is_undoable
+from iii_pgqueue.contrib.sqlalchemy.statements import Writes
 from iii_pgqueue.errors import ConfigError
 from iii_pgqueue.sync_async import Op
 
@@ -33,7 +28,9 @@ if TYPE_CHECKING:
 
 __all__ = ["init_app"]
 
+# Keys of `session.info`.
 _WRITES = "iii_writes"
+_ENDING = "iii_ending"
 
 
 def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
@@ -44,8 +41,6 @@ def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
     integration = iii.internals.registry.integration
     if not isinstance(integration, _FlaskIntegration):
         integration = iii.internals.registry.integration = _FlaskIntegration()
-        # Outermost, so that it also sees what the application's own hooks add.
-        iii.internals.registry.around_job.insert(0, integration.flush_after)
     integration.latest, integration.databases[app] = app, database
     app.extensions["iii"] = iii
 
@@ -83,11 +78,15 @@ class _Database:
         if not issubclass(factory.class_, _JobAware):
             factory.class_ = type(factory.class_.__name__, (_JobAware, factory.class_), {})
             event.listen(factory, "after_begin", _follow_writes)
-            event.listen(factory, "after_transaction_end", _forget_writes)
+            event.listen(factory, "after_transaction_create", _on_begin)
+            # Ahead of the application's own listeners, which may enqueue.
+            event.listen(factory, "after_commit", _on_outcome, insert=True)
+            event.listen(factory, "after_rollback", _on_outcome, insert=True)
+            event.listen(factory, "after_transaction_end", _on_end, insert=True)
 
     def session(self) -> Session | None:
         """This context's `db.session`, if it has been used."""
-        return self.sessions() if self.sessions.registry.has() else None
+        return self.sessions() if has_app_context() and self.sessions.registry.has() else None
 
 
 class _FlaskIntegration(Integration):
@@ -113,21 +112,26 @@ class _FlaskIntegration(Integration):
 
     def connection(self, locking: bool = False) -> object | None:
         database = self.current_database()
-        if database is not None and locking and current.get() is None:
-            return database.sessions
         session = None if database is None else database.session()
+        ending = session is not None and _ENDING in session.info
+        if database is not None and locking and current.get() is None and not ending:
+            return database.sessions
         if session is None:
             return None
-        if _in_atomic_job():
+        if _atomic_attempt() is not None:
             # Not the job's buffer, which would outlive the session's rollback.
-            undoable = has_pending(session) or session.in_nested_transaction()
-            return session if undoable and session.is_active else None
-        # Inside `with session.begin():` it joins. After a failed flush the session refuses it.
-        if session._trans_context_manager is not None or not session.is_active:
+            return session if session.is_active and is_undoable(session) else None
+        writes: Writes | None = session.info.get(_WRITES)
+        if ending:
+            # From a listener. If only a block has ended, the transaction around it goes on.
+            if not session.info[_ENDING] or writes is None:
+                return None
+            return writes.connection if begun_by_hand(session) or writes.exist() else None
+        # After a failed flush the session refuses it.
+        if not session.is_active or is_undoable(session):
             return session
         # A view that has only read never commits, so a job that joined it would be lost.
-        writes: Writes | None = session.info.get(_WRITES)
-        return session if has_pending(session) or (writes and writes.exist()) else None
+        return session if writes and writes.exist() else None
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
         caller = attempt.context.caller
@@ -143,12 +147,6 @@ class _FlaskIntegration(Integration):
     def session(self, attempt: Attempt) -> Session | None:
         database = self.current_database()
         return database.sessions() if database and attempt.handler.atomic else None
-
-    def flush_after(self, job: Job) -> Iterator[None]:
-        yield
-        database = self.current_database()
-        if database and current_attempt().handler.atomic and (session := database.session()):
-            session.flush()
 
     def transaction(self, attempt: Attempt) -> Transaction | None:
         # An event loop can't wait for the engine's pool, and a handler that is not atomic
@@ -173,10 +171,12 @@ class _JobAware(JobSession):
         )
         if database is None or bind.engine is not database.engine:
             return bind
-        return job_connection(attempt, self) or bind
+        if attempt.state != "running":
+            return bind
+        return _sessions_of(attempt, database).link().used_by(self)
 
-    def _in_job(self) -> bool:
-        return _in_atomic_job()
+    def in_job(self) -> bool:
+        return _atomic_attempt() is not None
 
 
 def _current_app(integration: _FlaskIntegration) -> Flask | None:
@@ -184,18 +184,38 @@ def _current_app(integration: _FlaskIntegration) -> Flask | None:
     return app if app is not None and app in integration.databases else None
 
 
-def _in_atomic_job() -> bool:
+def _atomic_attempt() -> Attempt | None:
     attempt = current.get()
-    return attempt is not None and attempt.handler.atomic and not attempt.succeeded
+    return attempt if attempt and attempt.handler.atomic and not attempt.succeeded else None
+
+
+def _sessions_of(attempt: Attempt, database: _Database) -> Sessions:
+    sessions = Sessions.of(attempt)
+    sessions.current = database.session
+    return sessions
+
+
+def _on_begin(session: Session, began: SessionTransaction) -> None:
+    if began.parent is None and (attempt := _atomic_attempt()) is not None:
+        Sessions.of(attempt).began(session)
 
 
 def _follow_writes(session: Session, _: SessionTransaction, connection: Connection) -> None:
-    if _in_atomic_job() or _WRITES in session.info:
+    if _atomic_attempt() is not None or _WRITES in session.info:
         return
     if connection.engine is session.get_bind().engine:
         session.info[_WRITES] = Writes(connection)
 
 
-def _forget_writes(session: Session, ended: SessionTransaction) -> None:
-    if ended.parent is None and (writes := session.info.pop(_WRITES, None)):
-        writes.stop()
+def _on_outcome(session: Session) -> None:
+    """Until its transaction is closed, a session that has committed or rolled back runs no SQL."""
+    session.info[_ENDING] = session.in_nested_transaction()
+
+
+def _on_end(session: Session, ended: SessionTransaction) -> None:
+    session.info.pop(_ENDING, None)
+    if ended.parent is None:
+        if writes := session.info.pop(_WRITES, None):
+            writes.stop()
+        if (attempt := _atomic_attempt()) is not None:
+            Sessions.of(attempt).ended(session)

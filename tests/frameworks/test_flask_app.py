@@ -1,6 +1,7 @@
 """Flask and Flask-SQLAlchemy, over both drivers."""
 
 import asyncio
+import random
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
@@ -388,6 +389,142 @@ def test_an_enqueue_after_a_failed_flush_is_refused(site, db):
         with pytest.raises(exc.PendingRollbackError):
             site.enqueue("of the row that failed")
     assert site.payloads() == []
+
+
+def nested(site, action):
+    with site.app.app_context():
+        return action()
+
+
+@both_drivers
+def test_a_nested_app_context_has_its_own_transaction(site):
+    s, Item = site.session, site.Item
+
+    def add(name):
+        return lambda: (s.add(Item(name=name)), s.commit())
+
+    def handler(_):
+        outer = s()
+        # The outer session writes while an inner one, which only reads, is open.
+        for read in (Item.query.count, lambda: s.execute(text("select 1"))):
+            outer.add(Item(name=f"flushed {Item.query.count()}"))
+            nested(site, lambda read=read: (read(), outer.flush()))
+            s.commit()
+        # The outer one, which has only read, is closed after an inner one has committed.
+        s.execute(text("select 1"))
+        nested(site, add("inner"))
+        nested(site, lambda: site.enqueue("inner"))
+        s.close()
+        # The outer one begins after the inner one, and outlives it.
+        nested(site, lambda: (s.get(Item, "x"), outer.get(Item, "x")))
+        s.add(Item(name="outer"))
+        s.flush()
+        nested(site, lambda: (s.add(Item(name="never committed")), s.flush()))
+
+    assert site.finish(handler).status == "completed"
+    assert site.names() == ["flushed 0", "flushed 1", "inner", "outer"]
+    assert site.payloads() == ["inner"]
+
+
+@pytest.mark.parametrize("work", ["row", "enqueue"])
+def test_a_rollback_that_takes_another_sessions_commit_along_fails_the_attempt(site, work):
+    s = site.session
+    inner = {
+        "row": lambda: (s.add(site.Item(name="inner")), s.commit()),
+        "enqueue": lambda: site.enqueue("inner"),
+    }
+
+    def handler(_):
+        s.execute(text("insert into item values ('outer')"))
+        nested(site, inner[work])
+        s.rollback()
+
+    job = site.finish(handler)
+    assert job.status == "dead" and "another session" in job.last_error
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sessions_in_any_order_keep_what_they_commit_or_fail_loudly(site, db, seed):
+    rng, expected = random.Random(seed), {}
+
+    @site.iii.function("mix")
+    def mix(run):
+        sessions = [site.session.session_factory() for _ in range(3)]
+        held, kept = [set() for _ in sessions], expected.setdefault(run, set())
+        for step in range(12):
+            at, name = rng.randrange(3), f"{run} {step}"
+            s, action = sessions[at], rng.choice("rrtwxbbccu")
+            if action in "rt":
+                s.execute(select(site.Item) if action == "r" else text("select 1"))
+            elif action in "wx":
+                by_text = text("insert into item values (:name)")
+                s.execute(insert(site.Item) if action == "w" else by_text, {"name": name})
+                held[at].add(name)
+            elif action == "b":
+                with suppress(ValueError), s.begin_nested():
+                    s.execute(insert(site.Item).values(name=name))
+                    if rng.random() < 0.5:
+                        raise ValueError
+                    held[at].add(name)
+            else:
+                (s.commit if action == "c" else s.rollback)()
+                kept |= held[at] if action == "c" else set()
+                held[at] = set()
+        kept.update(*held)
+
+    mix.enqueue_many(range(12))
+    jobs = drain(site.iii, raise_errors=False)
+    completed = [job.payload for job in jobs if job.status == "completed"]
+    assert all("another session" in job.last_error for job in jobs if job.status != "completed")
+    assert len(completed) >= 6
+    assert set(site.names()) == set().union(*(expected[run] for run in completed))
+
+
+def test_closing_a_session_that_read_keeps_what_the_jobs_connection_wrote(site):
+    def handler(_):
+        site.Item.query.count()
+        current_job().connection.execute("insert into item values ('kept')")
+        site.session.close()
+        site.Item.query.count()
+        current_job().connection.execute("insert into item values ('kept too')")
+        site.session.execute(insert(site.Item).values(name="undone"))
+        site.session.rollback()
+
+    assert (site.finish(handler).status, site.names()) == ("completed", ["kept", "kept too"])
+
+
+@pytest.mark.parametrize("in_job", [False, True])
+@pytest.mark.parametrize("listener", ["after_commit", "after_rollback", "after_transaction_end"])
+def test_an_enqueue_from_a_listener_outlives_the_transaction_that_ended(site, listener, in_job):
+    heard = []
+
+    def once(_, ended=None):
+        if not heard and (ended is None or ended.parent is None):
+            heard.append(None)
+            site.enqueue(listener)
+
+    def work(_):
+        with suppress(ValueError), site.session.begin():
+            event.listen(site.session, listener, once)
+            site.session.add(site.Item(name="a"))
+            site.session.flush()
+            if listener == "after_rollback":
+                raise ValueError
+
+    if in_job:
+        assert site.finish(work).status == "completed"
+    else:
+        nested(site, lambda: work(None))
+    assert site.payloads() == [listener]
+
+
+def test_an_enqueue_after_a_block_or_the_jobs_own_commit(site):
+    event.listen(site.session, "after_commit", lambda _: site.enqueue("heard"))
+    with site.app.app_context(), site.session.begin_nested():
+        site.session.add(site.Item(name="never committed"))
+    assert site.payloads() == []
+    site.finish(lambda _: site.session.add(site.Item(name="a")))
+    assert (site.payloads(), site.names()) == (["heard"], ["a"])
 
 
 def test_a_views_lock_lasts_until_its_session_ends(site, db):

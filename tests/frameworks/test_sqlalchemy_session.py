@@ -7,15 +7,15 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from framework_support import through
-from sqlalchemy import JSON, MetaData, NullPool, create_engine, create_mock_engine, select
+from sqlalchemy import JSON, MetaData, NullPool, create_engine, create_mock_engine, func, insert, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from iii_pgqueue import IIIError, InvalidInput, current_job, register_worker
 from iii_pgqueue.contrib.alembic import include_name, upgrade
-from iii_pgqueue.contrib.sqlalchemy import session
+from iii_pgqueue.contrib.sqlalchemy import async_session, session
 from iii_pgqueue.testing import drain
-from support import Database
+from support import Database, eventually
 
 
 class Base(DeclarativeBase):
@@ -81,6 +81,57 @@ def test_the_session_under_drain_on_a_psycopg2_connection(iii, db, add):
         assert db.count("item") == 0
         connection.commit()
     assert db.count("item") == 3
+
+
+@pytest.mark.parametrize("how", ["worker", "drain", "psycopg", "psycopg2"])
+def test_the_async_session_is_the_jobs_transaction(iii, db, add, how):
+    @iii.function("add async")
+    async def add_async(name):
+        async with await async_session() as s:
+            s.add(first := Item(name=f"{name} 1", details={"a": [1]}))
+        s = await async_session()
+        s.add(Item(name=f"{name} undone"))
+        await iii.enqueue_async("child", "undone", queue="default")
+        await s.rollback()
+        with suppress(IntegrityError):
+            async with s.begin_nested():
+                s.add(Item(name=first.name))
+        await s.commit()
+        details = await s.scalar(select(Item.details))
+        await iii.enqueue_async("child", name, queue="default")
+        await s.close()
+        s.add(Item(name=f"{name} never flushed"))
+        assert name != "fails"
+        return details
+
+    kept, _ = add_async.enqueue_many(["a", "fails"])
+    if how == "worker":
+        iii.run(burst=True)
+    elif how == "drain":
+        drain(iii, raise_errors=False)
+    else:
+        with engine(db.url, how).begin() as connection:
+            connection.exec_driver_sql("select 1")
+            drain(iii, connection=connection, raise_errors=False)
+    assert iii.wait(kept) == {"a": [1]}
+    assert db.column("select name from item order by name") == ["a 1", "a never flushed"]
+    assert db.column("select payload from iii.job_status where function_id = 'child'") == ["a"]
+
+
+def test_async_sessions_wait_without_stopping_each_other(iii, db, add):
+    @iii.function("meet")
+    async def meet(n):
+        s = await async_session()
+        await s.execute(insert(Item).values(name=str(n)))
+        await s.execute(select(func.pg_advisory_xact_lock_shared(7)))
+
+    with db.connect() as holder:
+        holder.execute("select pg_advisory_xact_lock(7)")
+        meet.enqueue_many(range(5))
+        iii.start()
+        eventually(lambda: db.count("pg_locks where objid = 7 and not granted") == 5)
+    db.until_drained()
+    assert db.count("item") == 5
 
 
 def test_there_is_no_session_outside_a_job():
