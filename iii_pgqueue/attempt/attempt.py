@@ -151,6 +151,10 @@ class Attempt:
             self._participants = []
         return self._participants
 
+    @property
+    def has_participants(self) -> bool:
+        return self._participants is not None
+
     def revoke(self, outcome: str, cause: str | None = None) -> None:
         """Take away the right to commit, and interrupt an async handler."""
         if self.revoked is None:

@@ -15,7 +15,7 @@ class Participant:
     def flush(self) -> Op[None]:
         """Send the changes that the database has not seen, so that they count as effects.
 
-        It is called before and after each step, and before each wait.
+        It is called before and after each step, before each wait, and at the handler's end.
         """
         yield from ()
 
@@ -28,7 +28,7 @@ class Participant:
         return 0
 
     def before_commit(self) -> Op[None]:
-        """Release any savepoint of its own, which the commit is about to end."""
+        """Release any savepoint of its own, which a step's or the job's commit is about to end."""
         yield from ()
 
     def after_commit(self) -> Op[None]:

@@ -30,6 +30,10 @@ def _body(attempt: Attempt, registry: Registry) -> Op[None]:
     try:
         hooks = registry.around_job
         yield from _within(hooks, attempt, registry) if hooks else _handle(attempt, registry)
+        if attempt.has_participants:
+            yield from _flush(attempt)  # what the hooks added
+            for participant in attempt.participants:
+                yield from participant.before_commit()
         if attempt.transaction is None:
             attempt.state = "ended"
             return
@@ -61,6 +65,8 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
             yield from passes_condition(attempt, registry)
         )
         value = None if skipped else (yield Invoke(handler.function, payload))
+        if attempt.has_participants:
+            yield from _flush(attempt)
     except BaseException as error:
         if attempt.held is not None:
             attempt.held.__exit__(type(error), error, error.__traceback__)
@@ -76,6 +82,11 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
         attempt.result = handler.encode_result(value)
     elif value is not None:
         attempt.result = codec.encode(value, "the handler's result")
+
+
+def _flush(attempt: Attempt) -> Op[None]:
+    for participant in attempt.participants:
+        yield from participant.flush()
 
 
 def _within(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,8 @@ class Transaction(ABC):
     """The framework's object for its connection, if it is not one of ours."""
     borrowers: ExitStack | None = None
     """The ORM sessions that use it. They are closed just before it commits or rolls back."""
-    around_call: Callable[[], AbstractContextManager[object]] = nullcontext
+    before_call: Callable[[], Op[None]] | None = None
+    """Lets ORM sessions choose the savepoint that each call of ours falls in."""
     _plain: GuardedConnection | None = None
     _async: GuardedAsyncConnection | None = None
 
@@ -77,8 +78,9 @@ class Transaction(ABC):
         return self.pgconn.transaction_status
 
     def call(self, call: Call) -> Op[str | None]:
-        with self.around_call():
-            return (yield from self._call(call))
+        if self.before_call is not None:
+            yield from self.before_call()
+        return (yield from self._call(call))
 
     def _call(self, call: Call) -> Op[str | None]:
         plain = not in_event_loop() or (yield StallsLoop())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -11,9 +10,8 @@ from flask import Flask, current_app, has_app_context, has_request_context
 from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
-from iii_pgqueue.attempt import Attempt, Job, Transaction, current
+from iii_pgqueue.attempt import Attempt, Transaction, current
 from iii_pgqueue.attempt.integration import Integration
-from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.client.client import Client
 from iii_pgqueue.contrib import run_command

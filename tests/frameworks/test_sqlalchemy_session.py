@@ -7,7 +7,16 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from framework_support import through
-from sqlalchemy import JSON, MetaData, NullPool, create_engine, create_mock_engine, func, insert, select
+from sqlalchemy import (
+    JSON,
+    MetaData,
+    NullPool,
+    create_engine,
+    create_mock_engine,
+    func,
+    insert,
+    select,
+)
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 

@@ -140,7 +140,7 @@ class Savepoints:
         self._transaction.misuse = self._transaction.misuse or TransactionError(ENTANGLED)
 
     def _unneeded(self) -> Op[list[str]]:
-        """Take off the top those that nobody can undo anything by. Returns the SQL to release them."""
+        """Pop those that hold nothing to undo, and return the SQL that releases them."""
         levels, lowest = self._levels, None
         while levels and (top := levels[-1]).name:
             if top.wrote is Wrote.MAYBE and (top.owner is not None or len(levels) > 1):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 
 from iii_pgqueue.attempt import Attempt, Transaction
+from iii_pgqueue.attempt.guarded import OVERLAP
 from iii_pgqueue.attempt.participant import Participant
 from iii_pgqueue.attempt.transaction import ENDED
 from iii_pgqueue.contrib.sqlalchemy.engine import wrap, wrap_async
@@ -30,6 +33,14 @@ def has_pending(session: Session) -> bool:
 
 
 class JobSession(Session):
+    begun: SessionTransaction | None = None
+    """The last transaction that `begin()` made, as opposed to a first statement or a block."""
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        began = super().begin(nested)
+        self.begun = self.begun if nested else began
+        return began
+
     def __exit__(self, type_: Any, value: Any, traceback: Any) -> None:
         """In a job, `with session() as s:` keeps what it added, as the handler's end would."""
         if type_ is None and self.in_job():
@@ -181,7 +192,7 @@ class Sessions(Participant):
 def begun_by_hand(session: Session) -> bool:
     """Whether `begin()` was called, which promises a commit or a rollback."""
     transaction = session.get_transaction()
-    return transaction is not None and transaction.origin.name == "BEGIN"
+    return transaction is not None and transaction is getattr(session, "begun", None)
 
 
 def is_undoable(session: Session) -> bool:
@@ -203,7 +214,7 @@ class Link:
         self.savepoints = savepoints
         self.joined: set[Session] = set()
         self._sessions = sessions
-        self._transaction = transaction
+        self.transaction = transaction
         self._user: Session | None = None
         self._joining: Session | None = None
         event.listen(connection, "before_cursor_execute", self._before_statement)
@@ -230,7 +241,7 @@ class Link:
         del self.connection.begin_nested
         event.remove(self.connection, "before_cursor_execute", self._before_statement)
         event.remove(self.connection, "rollback", self._on_rollback)
-        if self.connection is not self._transaction.owner:
+        if self.connection is not self.transaction.owner:
             with suppress(Exception):
                 self.connection.close()
 
@@ -246,7 +257,7 @@ class Link:
             self.drive(self.savepoints.before(user, kind))
 
     def _on_rollback(self, _: Connection) -> None:
-        self._transaction.misuse = TransactionError(ENDED)
+        self.transaction.misuse = TransactionError(ENDED)
 
 
 class _SessionTransaction:
@@ -281,12 +292,15 @@ class _OnSession:
         self._session, self._outer, self._action = session, outer, action
 
     def run(self) -> None:
-        if self._outer is not None and has_pending(self._session):
-            raise TransactionError(
-                "a plain call can't flush the changes that async_session() holds; use the "
-                "call's `_async` form"
-            )
-        self._action(self._session)
+        if self._outer is None:
+            self._action(self._session)
+            return
+        assert isinstance(self._session, _OwnSession)
+        if self._session.link.transaction.awaiting:
+            raise TransactionError(OVERLAP)
+        # On a loop of its own, since a plain call has stopped the handler's.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(copy_context().run, asyncio.run, self.run_async()).result()
 
     async def run_async(self) -> None:
         if self._outer is None:
