@@ -142,7 +142,7 @@ class Sessions(Participant):
         yield from savepoints.before(session, Wrote.MAYBE)
 
     def _own(self) -> list[Session]:
-        made = self._plain, self._async and self._async.sync_session
+        made = self._plain, None if self._async is None else self._async.sync_session
         return [session for session in made if session is not None and session.in_transaction()]
 
     def _all(self) -> list[Session]:
@@ -183,8 +183,7 @@ class Sessions(Participant):
     def _close(self) -> None:
         assert self._savepoints is not None
         self._savepoints.forget()
-        made = self._plain, self._async and self._async.sync_session
-        for session in [*reversed(self._open), *filter(None, made)]:
+        for session in reversed(self._all()):
             with suppress(Exception):  # a block left open, on a connection that may be lost
                 session.close()
 
