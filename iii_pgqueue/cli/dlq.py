@@ -8,16 +8,25 @@ import click
 
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.jobs import show
-from iii_pgqueue.cli.listing import RECEIPT, filter_options, list_jobs, page_options
-from iii_pgqueue.cli.output import json_option, print_json, say, table
+from iii_pgqueue.cli.listing import (
+    NAME,
+    RECEIPT,
+    filter_options,
+    limit_option,
+    list_jobs,
+    page_options,
+    text_argument,
+)
+from iii_pgqueue.cli.output import CELL_WIDTH, json_option, print_json, say, table
 from iii_pgqueue.db import jobs
 from iii_pgqueue.db.jobs import Filter
-from iii_pgqueue.db.reports import GROUPED_DEAD_LETTERS
+from iii_pgqueue.operations.failures import told_apart
 from iii_pgqueue.operations.wording import counted, relative
 from iii_pgqueue.sync_async import run
 
 _ids_argument = click.argument("ids", metavar="[RECEIPT]...", type=RECEIPT, nargs=-1)
 _all_option = click.option("--all", "everything", is_flag=True, help="Those of every queue.")
+_cause_option = click.option("--cause", type=NAME, help="One kind of error, from `dlq errors`.")
 
 
 @click.group("dlq", commands=[show])
@@ -26,7 +35,9 @@ def command() -> None:
 
 
 @command.command("list")
+@text_argument
 @filter_options
+@_cause_option
 @page_options
 @pass_target
 def list_(
@@ -38,28 +49,33 @@ def list_(
 
 @command.command()
 @filter_options
+@limit_option
 @json_option
 @pass_target
-def errors(target: Target, as_json: bool, **wanted: Unpack[Filter]) -> None:
+def errors(target: Target, limit: int, as_json: bool, **wanted: Unpack[Filter]) -> None:
     """Count dead letters by their error, commonest first."""
-    groups = target.reports.dead_groups(wanted)
+    found = target.reports.dead_groups(wanted, limit)
+    groups = found["groups"]
     if as_json:
         print_json(groups)
     elif not groups:
         say("No job matches.")
     else:
+        texts = told_apart([group["error"] or "" for group in groups], CELL_WIDTH)
         rows = (
-            (g["jobs"], g["queue"], g["function_id"], relative(g["last_at"]), g["error"])
-            for g in groups
+            (g["jobs"], g["queue"], g["function_id"], relative(g["last_at"]), g["cause_id"], text)
+            for g, text in zip(groups, texts, strict=True)
         )
-        table(("JOBS", "QUEUE", "FUNCTION", "LAST", "ERROR"), rows, cut=["ERROR"])
-    if sum(group["jobs"] for group in groups) == GROUPED_DEAD_LETTERS:
-        say(f"Only the newest {GROUPED_DEAD_LETTERS:,} were counted.", err=True)
+        table(("JOBS", "QUEUE", "FUNCTION", "LAST", "CAUSE", "ERROR"), rows)
+    if len(groups) < found["kinds"]:
+        total = f"{counted(found['jobs'], 'job')} with {counted(found['kinds'], 'error')}"
+        say(f"There are {total} in all. For more, raise --limit.", err=True)
 
 
 @command.command()
 @_ids_argument
 @filter_options
+@_cause_option
 @_all_option
 @pass_target
 def redrive(target: Target, /, everything: bool, **given: Unpack[Filter]) -> None:
@@ -70,6 +86,7 @@ def redrive(target: Target, /, everything: bool, **given: Unpack[Filter]) -> Non
 @command.command()
 @_ids_argument
 @filter_options
+@_cause_option
 @_all_option
 @click.option("-y", "--yes", is_flag=True, help="Don't ask.")
 @pass_target
@@ -88,7 +105,9 @@ def discard(target: Target, /, everything: bool, yes: bool, **given: Unpack[Filt
 
 def _chosen(given: Filter, everything: bool) -> Filter:
     if any(given.values()) == everything:
-        raise click.UsageError("give receipts, --queue, --function or --error; or else --all")
+        raise click.UsageError(
+            "give receipts, --queue, --function, --error or --cause; or else --all"
+        )
     return {**given, "ids": given["ids"] or None}
 
 

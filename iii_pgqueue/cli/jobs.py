@@ -7,7 +7,14 @@ from typing import Unpack
 import click
 
 from iii_pgqueue.cli.common import Failure, Target, pass_target
-from iii_pgqueue.cli.listing import RECEIPT, Checked, filter_options, list_jobs, page_options
+from iii_pgqueue.cli.listing import (
+    RECEIPT,
+    Checked,
+    filter_options,
+    list_jobs,
+    page_options,
+    text_argument,
+)
 from iii_pgqueue.cli.output import COLOURS, block, json_option, print_json, say, table
 from iii_pgqueue.db import jobs
 from iii_pgqueue.db.jobs import STATUSES, Filter, payload_filter
@@ -23,6 +30,7 @@ def command() -> None:
 
 
 @command.command("list")
+@text_argument
 @filter_options
 @click.option("--status", type=click.Choice(STATUSES))
 @click.option("--group", help="The key of a FIFO group.")
@@ -35,7 +43,11 @@ def command() -> None:
 def list_(
     target: Target, limit: int, before: str | None, as_json: bool, **wanted: Unpack[Filter]
 ) -> None:
-    """List jobs, newest first."""
+    """List jobs, newest first.
+
+    TEXT is looked for in the payload, the metadata, the function's name and the keys. It may also
+    be the start or the end of a receipt.
+    """
     list_jobs(target, wanted, limit, before, as_json)
 
 
@@ -44,13 +56,15 @@ def list_(
 @json_option
 @pass_target
 def show(target: Target, receipt: str, as_json: bool) -> None:
-    """Tell a job's whole details, and why it waits."""
+    """Tell a job's whole story, and why it waits."""
     details = target.reports.details(receipt)
     if details is None:
         raise Failure(f"there is no job {receipt}; a finished one may have expired")
     reasons = job_reasons(details)
     if as_json:
-        lists = {key: details[key] for key in ("attempts", "steps", "audit", "children")}
+        lists = {key: details[key] for key in ("attempts", "steps", "audit")}
+        children = details["children"]
+        lists |= {"children": children["jobs"], "child_counts": children["counts"]}
         print_json(details["job"] | {"reasons": reasons} | lists)
     else:
         _print_job(details["job"], reasons)
@@ -85,15 +99,26 @@ def _print_history(details: Row) -> None:
         _heading("Done once")
         rows = ((s["name"], timestamp(s["finished_at"]), s["value"]) for s in details["steps"])
         table(("NAME", "AT", "VALUE"), rows, cut=["VALUE"])
-    for title, relatives in ("Parent", [details["parent"]]), ("Children", details["children"]):
-        if any(relatives):
-            _heading(title)
-            table(("ID", "QUEUE", "FUNCTION", "STATUS"), (list(r.values()) for r in relatives))
+    if details["parent"]:
+        _heading("Parent")
+        _print_relatives([details["parent"]])
+    if counts := details["children"]["counts"]:
+        total, listed = sum(counts.values()), details["children"]["jobs"]
+        each_status = ", ".join(f"{counts[s]:,} {s}" for s in STATUSES if s in counts)
+        _heading(f"Children: {total:,} ({each_status})")
+        _print_relatives(listed)
+        if total > len(listed):
+            say(f"For the rest: iii-pg jobs list --parent {details['job']['id']}")
     if details["audit"]:
         _heading("Audit log")
         for entry in details["audit"]:
             who = f"{entry['actor']} (role {entry['role']})"
             say(f"  {timestamp(entry['at'])}  {entry['action']} by {who}")
+
+
+def _print_relatives(relatives: list[Row]) -> None:
+    keys = ("id", "queue", "function_id", "status")
+    table(("ID", "QUEUE", "FUNCTION", "STATUS"), ([job[key] for key in keys] for job in relatives))
 
 
 def _heading(text: str) -> None:

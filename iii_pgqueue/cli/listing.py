@@ -11,7 +11,7 @@ from iii_pgqueue import codec
 from iii_pgqueue.cli.common import Target
 from iii_pgqueue.cli.output import CELL_WIDTH, json_option, print_json, say, table
 from iii_pgqueue.db import receipts
-from iii_pgqueue.db.jobs import Filter
+from iii_pgqueue.db.jobs import Filter, text_filter
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.operations.wording import relative
 
@@ -36,6 +36,7 @@ RECEIPT = Checked("receipt", receipts.parse)
 # Never empty: an unset shell variable must not widen a discard.
 NAME = Checked("text", lambda text: codec.name(text, "it"))
 
+text_argument = click.argument("text", type=Checked("text", text_filter), required=False)
 limit_option = click.option(
     "--limit", type=click.IntRange(1, 10_000), default=50, show_default=True, help="Rows a page."
 )
@@ -61,6 +62,8 @@ def list_jobs(
         return
     if not page.jobs:
         say("No job matches.")
+        if wanted.get("function_id") or wanted.get("payload") is not None:
+            say("--function and --payload match exactly. To search by a part, give TEXT.", err=True)
         return
     rows = (
         (

@@ -7,6 +7,7 @@ import click
 from iii_pgqueue.cli.common import Target, pass_target
 from iii_pgqueue.cli.output import json_option, print_json, say, table
 from iii_pgqueue.operations.explain import queue_troubles
+from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.wording import duration, quoted, relative
 
 _COUNTS = ("scheduled", "queued", "running", "retrying", "dead", "workers")
@@ -18,8 +19,9 @@ _COUNTS = ("scheduled", "queued", "running", "retrying", "dead", "workers")
 def command(target: Target, as_json: bool) -> None:
     """Show the queues and workers, and what is stuck."""
     queues, workers = target.reports.queues(), target.reports.workers()
+    failing = [each for each in target.reports.failures() if is_failing(each)]
     if as_json:
-        print_json({"queues": queues, "workers": workers})
+        print_json({"queues": queues, "workers": workers, "failing": failing})
         return
     table(
         ("QUEUE", *map(str.upper, _COUNTS), "OLDEST"),
@@ -37,7 +39,7 @@ def command(target: Target, as_json: bool) -> None:
         rows = (
             (
                 worker["name"],
-                worker["running"],
+                worker["running"] if worker["alive"] else None,
                 relative(worker["started_at"]),
                 relative(worker["seen_at"]) + ("" if worker["alive"] else " (silent)"),
                 ", ".join(worker["queues"]),
@@ -48,7 +50,10 @@ def command(target: Target, as_json: bool) -> None:
     troubles = [
         (each["queue"], words) for each in queues for words in queue_troubles(each).values()
     ]
-    if troubles:
+    if troubles or failing:
         say()
+    for each in failing:
+        say(f"Queue {quoted(each['queue'])} is failing: {failure_rate(each)}.", fg="red")
+        say(f"  {each['function_id']}: {told_apart([each['error'] or ''], 300)[0]}")
     for name, words in troubles:
         say(f"Queue {quoted(name)} {words}.", fg="yellow")

@@ -14,7 +14,7 @@ from iii_pgqueue.dashboard.charts import MINUTES, charts
 from iii_pgqueue.dashboard.request import RequestContext
 from iii_pgqueue.db import receipts
 from iii_pgqueue.db.jobs import STATUSES
-from iii_pgqueue.db.reports import GROUPED_DEAD_LETTERS, Row
+from iii_pgqueue.db.reports import Row
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.operations.explain import job_reasons, queue_troubles
 from iii_pgqueue.operations.wording import quoted
@@ -60,13 +60,12 @@ def job(context: RequestContext, receipt: str) -> Context:
     details = context.read(context.reports.details, receipts.parse(receipt))
     if details is None:
         raise NotFound(f"There is no job {receipt}. A finished one may have expired.")
-    return details | {"reasons": job_reasons(details)}
+    return details | {"reasons": job_reasons(details), "children": details["children"]["jobs"]}
 
 
 def dead(context: RequestContext) -> Context:
-    groups = context.read(context.reports.dead_groups, context.filter())
-    total = sum(group["jobs"] for group in groups)
-    return {"groups": groups, "total": total, "partial": total == GROUPED_DEAD_LETTERS}
+    found = context.read(context.reports.dead_groups, context.filter(), 100)
+    return {"groups": found["groups"], "total": found["jobs"]}
 
 
 def confirm(context: RequestContext, action: str) -> Context:
@@ -94,5 +93,4 @@ def _next_tick(schedule: Row) -> str | None:
 
 
 def audit(context: RequestContext) -> Context:
-    entries = context.read(context.reports.audit, _PAGE + 1, context.number("before"))
-    return {"entries": entries[:_PAGE], "more": len(entries) > _PAGE}
+    return context.read(context.reports.audit, _PAGE, before=context.number("before"))

@@ -25,12 +25,14 @@ class Filter(TypedDict, total=False):
     ids: Sequence[str] | None
     queue: str | None
     function_id: str | None
+    function: str | None  # part of its id
+    text: str | None  # within the payload, metadata, function or keys; or an end of the receipt
     status: str | None
     group: str | None
     parent: str | None
     payload: Any  # JSON that the payload contains
     error: str | None  # text within the last error
-    cause: str | None  # as in a group of dead letters
+    cause: str | None  # the `cause_id` of a group of dead letters
     until: str | None  # ended no later than this
 
 
@@ -42,10 +44,19 @@ def payload_filter(text: str) -> Any:
         value = None
     if value is None:
         raise InvalidInput('the payload to look for must be JSON, such as {"order": 7}')
+    if value in ({}, []):
+        raise InvalidInput(f"the payload to look for is {text.strip()}, which narrows nothing")
     return value
 
 
+def text_filter(text: str) -> str:
+    """The `text` of a filter. A short receipt may have been copied with its ellipsis."""
+    return codec.name(text.strip().strip("…"), "the text to look for")
+
+
 def encode_filter(wanted: Filter) -> str:
+    if unknown := wanted.keys() - Filter.__annotations__.keys():  # SQL would ignore them
+        raise InvalidInput(f"there is no filter {', '.join(sorted(unknown))}")
     return codec.encode({k: v for k, v in wanted.items() if v is not None}, "the filter")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from datetime import UTC, datetime
 from uuid import UUID
 
 from iii_pgqueue.errors import InvalidInput
@@ -32,6 +33,10 @@ def parse(receipt: object) -> str:
         return str(UUID(str(receipt).strip()))
     except ValueError:
         raise InvalidInput(f"{receipt!r:.80} is not a receipt, which is a UUID") from None
+
+
+def made_at(receipt: str) -> datetime:
+    return datetime.fromtimestamp((UUID(receipt).int >> 80) / 1000, UTC)
 
 
 def _refill() -> None:

@@ -1,6 +1,6 @@
 """Everything that operators read: one set of queries for the CLI, the dashboard and the metrics.
 
-Rows are as reports.sql, history.sql and search.sql build them. Times are ISO 8601 text, and the
+Rows are as search.sql and the report*.sql files build them. Times are ISO 8601 text, and the
 `USER_VALUES` are JSON text that is never parsed.
 """
 
@@ -10,15 +10,19 @@ import math
 import time
 from typing import Any, NamedTuple, TypeAlias
 
+from iii_pgqueue import codec
 from iii_pgqueue.db import schedules
-from iii_pgqueue.db.call import Executor, ask
+from iii_pgqueue.db.call import Call, Executor, ask
 from iii_pgqueue.db.jobs import Filter, encode_filter
 from iii_pgqueue.sync_async import run
 
 Row: TypeAlias = dict[str, Any]
 
 USER_VALUES = frozenset({"payload", "result", "metadata", "progress", "value"})
-GROUPED_DEAD_LETTERS = 20_000
+
+_FIRST_STRETCH = 1_000
+_LONGEST_STRETCH = 50_000
+_STRETCH_SECONDS = 0.15
 
 
 class Page(NamedTuple):
@@ -35,6 +39,14 @@ class Reports:
         """Exact, and so a scan of the unfinished jobs."""
         return list(self._ask("_report_queues") or ())
 
+    def failures(self) -> list[Row]:
+        """The queues whose jobs have lately failed, worst first."""
+        return list(self._ask("_report_failures"))
+
+    def running(self, each: int) -> list[Row]:
+        """The jobs that each worker has held longest."""
+        return list(self._ask("_report_running", each))
+
     def workers(self) -> list[Row]:
         return list(self._ask("_report_workers"))
 
@@ -47,8 +59,10 @@ class Reports:
     def history(self, minutes: int, queue: str | None = None) -> Row:
         return dict(self._ask("_report_history", minutes, queue))
 
-    def audit(self, limit: int, before: int | None = None) -> list[Row]:
-        return list(self._ask("_report_audit", before, limit))
+    def audit(self, limit: int, **wanted: str | int | None) -> Row:
+        """`wanted` may have `actor`, `action`, `queue`, `job`, and a page's `next` as `before`."""
+        given = {key: value for key, value in wanted.items() if value is not None}
+        return dict(self._ask("_report_audit", codec.dumps(given), limit))
 
     def basics(self) -> Row:
         return dict(self._ask("_report_basics"))
@@ -67,20 +81,30 @@ class Reports:
     ) -> Page:
         """Newest first. After `seconds` seconds it returns what it has, and where to go on."""
         deadline = time.monotonic() + seconds
+        encoded, stretch = encode_filter(wanted), _FIRST_STRETCH
         jobs: list[Row] = []
         while True:
-            found = self._ask("_search", encode_filter(wanted), before, limit - len(jobs), width)
+            began = time.monotonic()
+            found = self._ask("_search", encoded, before, limit - len(jobs), width, stretch)
             jobs += found["jobs"]
-            before = found["next"]
-            if before is None or len(jobs) == limit or time.monotonic() >= deadline:
+            before, now = found["next"], time.monotonic()
+            if before is None or len(jobs) == limit or now >= deadline:
                 return Page(jobs, before)
+            # Payloads may be tiny or huge, so the pace so far decides how many to read next.
+            growth = min(_STRETCH_SECONDS / max(now - began, 1e-6), 8)
+            stretch = min(max(int(stretch * growth), 100), _LONGEST_STRETCH)
 
-    def details(self, receipt: str) -> Row | None:
-        details: Row | None = self._ask("_job_details", receipt)
+    def details(self, receipt: str, width: int | None = None) -> Row | None:
+        details: Row | None = self._ask("_job_details", receipt, width)
         return details
 
-    def dead_groups(self, wanted: Filter) -> list[Row]:
-        return list(self._ask("_dead_groups", encode_filter(wanted)))
+    def value(self, receipt: str, name: str) -> str | None:
+        """A job's payload, result, metadata or progress, as JSON text."""
+        return run(self._target.call(Call("_job_value", receipt, name)))
+
+    def dead_groups(self, wanted: Filter, limit: int) -> Row:
+        """How many `jobs` and `kinds` of error match, and the commonest `groups`."""
+        return dict(self._ask("_dead_groups", encode_filter(wanted), limit))
 
     def dead_count(self, wanted: Filter) -> tuple[int, Filter]:
         """How many dead letters match, and a filter that leaves out any that die later."""

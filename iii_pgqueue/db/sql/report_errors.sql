@@ -1,25 +1,74 @@
 -- What is failing, and why. It only reads.
 
--- The 100 commonest kinds of dead letter, among the newest 20,000 that match.
-create or replace function iii._dead_groups(filter jsonb) returns text
+-- The queues whose jobs have lately failed. Of a queue's last 20 jobs to complete or fail within
+-- the hour, `failed` are still retrying or dead, and `error` is their commonest.
+create or replace function iii._report_failures() returns text
+language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+    since constant timestamptz := statement_timestamp() - interval '1 hour';
+    sample constant integer := 20;
+begin
+    return (
+        with endings as (
+            select queue, id, function_id, finished_at as at, last_error, 'retrying' as status
+            from (select job_id, max(attempt) as attempt, max(finished_at) as finished_at
+                  from (select job_id, attempt, finished_at from iii._failures
+                        where finished_at > since order by finished_at desc limit 10000) latest
+                  group by job_id) f,
+                 lateral (select id, queue, function_id, last_error from iii._jobs
+                          where id = job_id and f.attempt > attempt_base offset 0) j
+            union all
+            select name, e.* from iii.queues, lateral (
+                (select id, function_id, failed_at, last_error, 'dead' from iii.dead_letters
+                 where queue = name and failed_at > since order by failed_at desc limit sample)
+                union all
+                -- Cancelled jobs count for nothing, and a million of them must not be walked.
+                select id, function_id, finished_at, null, status collate "default"
+                from (select id, function_id, finished_at, status from iii._finished
+                      where queue = name and finished_at > since
+                      order by finished_at desc limit sample) f
+                where status = 'completed') e
+        ), latest as (
+            select * from (select *, row_number() over (partition by queue order by at desc) as place
+                           from endings) ranked
+            where place <= sample
+        ), causes as (
+            select *, count(*) over (partition by queue) as failed,
+                   count(*) over (partition by queue, iii._error_pattern(last_error)) as alike
+            from latest where status <> 'completed')
+        select coalesce(json_agg(r order by failed::float8 / ended desc, failed desc, queue), '[]')
+        from (select distinct on (queue) queue, failed, ended, function_id, last_error as error,
+                     id as example, status, at
+              from causes join (select queue, count(*) as ended from latest group by 1) e using (queue)
+              order by queue, alike desc, at desc) r);
+end $$;
+
+-- How many dead letters match, how many kinds they are of, and the n commonest kinds.
+create or replace function iii._dead_groups(filter jsonb, n integer default 100) returns text
 language plpgsql stable set plan_cache_mode = force_custom_plan set jit = off as $$
 begin
     if filter ? 'queue' then
         perform iii._require_queue(filter ->> 'queue');
     end if;
     return (
-        with errors as (
-            select queue, function_id, last_error, count(*) as jobs, max(id::text collate "C") as id,
-                   min(finished_at) as first_at, max(finished_at) as last_at
-            from (select id, queue, function_id, last_error, finished_at from iii._matching(filter)
-                  where source = 'dead' order by id desc limit 20000) newest
+        with kinds as (
+            select queue, function_id, cause_id, count(*) as jobs,
+                   max(id::text collate "C") as example,
+                   min(failed_at) as first_at, max(failed_at) as last_at,
+                   min(hashtext(last_error)) <> max(hashtext(last_error)) as varied
+            from iii.dead_letters
+            where id in (select id from iii._matching(filter) where source = 'dead')
             group by 1, 2, 3)
-        select coalesce(json_agg(g), '[]') from (
-            select queue, function_id, iii._cause(last_error) as cause, sum(jobs) as jobs,
-                   case when count(*) = 1 then left(split_part(min(last_error), e'\n', 1), 200)
-                        else iii._cause(min(last_error)) end as error,
-                   max(id) as example, min(first_at) as first_at, max(last_at) as last_at
-            from errors group by 1, 2, 3 order by 4 desc, 1, 2, 3 limit 100) g);
+        select json_build_object(
+            'jobs', coalesce(sum(jobs), 0), 'kinds', count(*),
+            'groups', array(select to_json(g) from (
+                select k.queue, k.function_id, k.cause_id, cause, jobs,
+                       case when varied then cause else last_error end as error,
+                       example, first_at, last_at
+                from (select * from kinds order by jobs desc, 1, 2, 3 limit n) k
+                join iii.dead_letters on id = example::uuid, iii._error_pattern(last_error) cause
+                order by jobs desc, 1, 2, cause) g))
+        from kinds);
 end $$;
 
 -- How many dead letters match, and when the last of them died.

@@ -19,14 +19,18 @@ begin
 end $$;
 
 -- Up to n matching jobs with an id below `before`, newest first, and the `before` to go on from.
--- History has no index for most filters, so one call reads only a stretch of it.
-create or replace function iii._search(filter jsonb, before uuid, n integer, width integer)
-returns text
+-- Most filters have no index, so one call reads at most `stretch` jobs from each table.
+create or replace function iii._search(
+    filter jsonb, before uuid, n integer, width integer, stretch integer default 50000
+) returns text
 language plpgsql stable set plan_cache_mode = force_custom_plan set jit = off
 set enable_indexscan = on as $$
 declare
-    stretch constant integer := 50000;
     wanted constant text := filter ->> 'status';
+    -- These must read each job's values, which costs far more than comparing a column.
+    costly constant boolean := filter ?| '{text,function,payload}';
+    live constant boolean := wanted is null or wanted not in ('completed', 'cancelled', 'dead');
+    finished constant boolean := wanted is null or wanted in ('completed', 'cancelled');
     low uuid;
     ids uuid[];
     by_id boolean := true;  -- walk the primary keys, rather than read all and sort
@@ -34,18 +38,22 @@ begin
     if filter ? 'queue' then
         perform iii._require_queue(filter ->> 'queue');
     end if;
-    if wanted in ('running', 'retrying', 'scheduled') or filter ? 'parent' then
+    if filter ? 'parent' or wanted = 'running'
+       or not costly and wanted in ('retrying', 'scheduled', 'suspended') then
         by_id := false;  -- these are seldom the newest
-    elsif wanted is null or wanted in ('completed', 'cancelled') then
-        if filter ? 'queue' and not exists (
-            select from iii._finished where queue = filter ->> 'queue'
-            order by finished_at offset stretch
-        ) then
-            by_id := false;  -- the queue's whole history is within one stretch
-        else
-            select id into low from iii._finished where before is null or id < before
-            order by id desc offset stretch limit 1;
-        end if;
+    elsif finished and not costly and filter ? 'queue' and not exists (
+        select from iii._finished where queue = filter ->> 'queue' order by finished_at offset 50000
+    ) then
+        by_id := false;  -- the queue's whole history is quick to read
+    elsif not filter ? 'ids' then
+        low := greatest(
+            (select id from iii._finished where finished and (before is null or id < before)
+             order by id desc offset stretch limit 1),
+            (select id from iii._jobs where live and (before is null or id < before)
+             order by id desc offset stretch limit 1),
+            (select id from iii.dead_letters
+             where coalesce(wanted, 'dead') = 'dead' and (before is null or id < before)
+             order by id desc offset stretch limit 1));
     end if;
 
     perform set_config('enable_indexscan', by_id::text, true);
@@ -57,6 +65,15 @@ begin
         'jobs', array(select iii._job_json(j, width) from iii.job_status j
                       where id = any (ids[:n]) order by id desc),
         'next', case when cardinality(ids) > n then ids[n] else low end);
+end $$;
+
+-- One of a job's values, whole.
+create or replace function iii._job_value(job uuid, name text) returns text
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+begin
+    return (select case name when 'payload' then payload when 'result' then result
+                             when 'metadata' then metadata when 'progress' then progress end
+            from iii.job_status where id = job limit 1);
 end $$;
 
 -- The keys of a scope in order: just the key `exact`, or those after `after`.
