@@ -6,6 +6,7 @@ import click
 
 from iii_pgqueue.cli.common import Target, pass_target
 from iii_pgqueue.cli.output import json_option, print_json, say, table
+from iii_pgqueue.db.reports import Row
 from iii_pgqueue.operations.explain import queue_troubles
 from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.wording import duration, quoted, relative
@@ -39,9 +40,9 @@ def command(target: Target, as_json: bool) -> None:
         rows = (
             (
                 worker["name"],
-                worker["running"] if worker["alive"] else None,
+                worker["running"],
                 relative(worker["started_at"]),
-                relative(worker["seen_at"]) + ("" if worker["alive"] else " (silent)"),
+                relative(worker["seen_at"]) + _state(worker),
                 ", ".join(worker["queues"]),
             )
             for worker in workers
@@ -57,3 +58,9 @@ def command(target: Target, as_json: bool) -> None:
         say(f"  {each['function_id']}: {told_apart([each['error'] or ''], 300)[0]}")
     for name, words in troubles:
         say(f"Queue {quoted(name)} {words}.", fg="yellow")
+
+
+def _state(worker: Row) -> str:
+    if not worker["alive"]:
+        return " (silent)"
+    return " (draining)" if worker["draining"] else ""
