@@ -26,6 +26,7 @@ LOCK_TIMEOUT = "55P03"
 LOCK_FAILURES = (LOCK_TIMEOUT, DEADLOCK)
 _CANCELLED = "57014"
 _OUT_OF_RESOURCES = "53"
+_SETUP_FAULTS = ("42501", "55", "58", "XX")
 _READ_ONLY = "25006"
 _UNDEFINED = ("3F000", "42883", "42P01")
 _OURS: dict[str | None, type[IIIError]] = {
@@ -135,6 +136,16 @@ def is_transient(error: BaseException) -> bool:
     """
     code = sqlstate_of(error) or ""
     return code in (*LOCK_FAILURES, _CANCELLED) or code.startswith(_OUT_OF_RESOURCES)
+
+
+def is_setup_fault(error: BaseException) -> bool:
+    """Whether a statement of ours failed as it would for any job, until someone mends the database.
+
+    Such are an outage, a missing grant or routine, a table that a publication won't let change, and
+    an error of the server's own.
+    """
+    code = sqlstate_of(error) or ""
+    return isinstance(error, DatabaseUnavailable | SchemaError) or code.startswith(_SETUP_FAULTS)
 
 
 def os_user() -> str:

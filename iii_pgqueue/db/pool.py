@@ -18,10 +18,15 @@ from iii_pgqueue.db.connection import Connection
 from iii_pgqueue.sync_async import Await, Blocking, Op, StallsLoop
 
 _IDLE_SECONDS = 10.0
+_CHECK_SECONDS = 0.05
 
 
 class Pool:
-    def __init__(self, url: str, limit: int = 10, timeout: float | None = None) -> None:
+    def __init__(
+        self, url: str, limit: int = 10, timeout: float | None = None, keep: int = 0
+    ) -> None:
+        """`keep` connections stay open however long they are idle."""
+        self._keep = keep
         self.url = url
         self.limit = limit
         self.timeout = timeout
@@ -33,6 +38,7 @@ class Pool:
         self._idle: deque[Connection] = deque()
         self._waiters: deque[Future[Connection | None]] = deque()
         self._in_use = 0
+        self._checked_at = 0.0
 
     @cached_property
     def for_streams(self) -> Pool:
@@ -74,6 +80,12 @@ class Pool:
             raise
         return fresh
 
+    def keep_one_open(self) -> Op[None]:
+        """Make sure that a connection is open, as of the last few milliseconds."""
+        if time.monotonic() > self._checked_at + _CHECK_SECONDS:
+            self.release((yield from self.acquire()))
+            self._checked_at = time.monotonic()
+
     def release(self, connection: Connection | None) -> None:
         if connection is not None and not connection.idle:
             connection.close()
@@ -91,8 +103,9 @@ class Pool:
         if len(self._idle) > 1:
             self.trim(keep=1)
 
-    def trim(self, keep: int = 0, idle_seconds: float = _IDLE_SECONDS) -> None:
+    def trim(self, keep: int | None = None, idle_seconds: float = _IDLE_SECONDS) -> None:
         """Close the connections that a burst has left unused."""
+        keep = self._keep if keep is None else keep
         limit = time.monotonic() - idle_seconds
         with self._lock:
             while len(self._idle) > keep and self._idle[0].idle_since <= limit:
@@ -100,7 +113,7 @@ class Pool:
 
     def close(self) -> None:
         """Close what is idle. The pool stays usable."""
-        self.trim(idle_seconds=0)
+        self.trim(keep=0, idle_seconds=0)
         if "for_streams" in vars(self):
             self.for_streams.close()
 

@@ -17,9 +17,9 @@ from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.attempt.attempt import attempts_of
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.db import exchange, workers
-from iii_pgqueue.db.call import LOCK_FAILURES, sqlstate_of
+from iii_pgqueue.db.call import LOCK_FAILURES, is_transient, sqlstate_of
 from iii_pgqueue.db.exchange import Claim, Report, Want
-from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
+from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked, SchemaError
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.cursor import Cursor
@@ -27,15 +27,19 @@ from iii_pgqueue.worker.fallback import FallbackCompleter, log_failure
 from iii_pgqueue.worker.limits import ProcessLimits
 from iii_pgqueue.worker.listener import EVERYTHING, Listener
 from iii_pgqueue.worker.membership import Membership
+from iii_pgqueue.worker.monitor import Monitor
 from iii_pgqueue.worker.queue import Queue
 from iii_pgqueue.worker.runners import Tasks, Threads
 from iii_pgqueue.worker.service import Service, new_queue
 from iii_pgqueue.worker.settings import Settings
+from iii_pgqueue.worker.troubles import Troubles
 from iii_pgqueue.worker.watchdog import Watchdog
 
 _REPORT_BYTES = 16 * 2**20
 _REFRESH_SECONDS = 5.0
 _BURST_POLL = 0.1
+# How long an exchange waits for a queue's lock: as a rule, and for a queue that is set apart.
+_WAIT_MS, _BRIEF_WAIT_MS = 1000, 50
 # Of the job's own run time, so that lingering costs no queue more than this.
 _LINGER_SHARE = 0.03
 _LINGER_SECONDS = 0.003
@@ -65,10 +69,16 @@ class Loop:
             Threads(context.registry, self._inbox.put),
             Tasks(context.registry, self._inbox.put),
         )
-        self.fallback = FallbackCompleter(self._inbox.put)
+        self.fallback = FallbackCompleter(context, self._inbox.put)
+        self._troubles = Troubles()
+        self._monitor = Monitor(
+            settings, context, watchdog, self.member, self._troubles, self.fallback
+        )
+        context.limit_connections(settings.max_connections)
         self.listener = Listener(settings.url, self._inbox.put)
         self.service = Service("exchange", self._run_once)
         self.services = [self.service, self.listener.service, self.fallback.service]
+        self.services += self._monitor.services
 
     def nudge(self) -> None:
         self._inbox.put(EVERYTHING)
@@ -84,15 +94,18 @@ class Loop:
         try:
             if not self._joined:
                 self._rejoin()
+                log.info("connected again")
             while not self.service.closed:
                 self._collect()
                 self._exchange()
+            self._monitor.publish()
         except Revoked:
             log.warning("this worker was presumed dead, so its attempts are void; joining again")
             self._watchdog.revoke_all()
             self.member.renew()
             self._joined = False
-        except Exception:
+        except Exception as error:
+            self._troubles.failed(None, error)
             self.member.connection, self._joined = None, False
             raise
         return 0
@@ -103,7 +116,6 @@ class Loop:
         for queue in self._queues.values():
             # After a failover, even the clock and the job numbers may have gone back.
             queue.cursor, queue.due = Cursor(), 0.0
-        log.info("connected again")
 
     def _room(self, now: float) -> int:
         if self._context.stopping:
@@ -168,6 +180,8 @@ class Loop:
         self.member.refresh()
         self._refresh_at = now + _REFRESH_SECONDS
         self._queues = {name: self._queues.get(name) or Queue(name) for name in self.member.queues}
+        self._context.connections.queues = len(self._queues)
+        self._troubles.keep_only(self._queues)
         if changed:
             for queue in self._queues.values():
                 queue.cursor.rewind()
@@ -184,6 +198,7 @@ class Loop:
         elif self._settings.burst and not self.finished and not self._settings.solo:
             if run(workers.has_work(self.member.connected, self.member.id)):
                 return _BURST_POLL
+            self._monitor.log_left_waiting()
             self._finish()
         return math.inf
 
@@ -192,26 +207,55 @@ class Loop:
         self._watchdog.alarm()
 
     def _exchange(self) -> None:
-        member, queues, now = self.member, self._queues, time.monotonic()
+        if self._troubles.apart:
+            self._exchange_apart()
+        now = time.monotonic()
         room = self._room(now)
         reported, report = self._take_ended()
         room = max(room - len(self._ended), 0)  # what did not fit in the report still holds slots
-        wants = self._wants(room, now)
-        if not wants:
-            return
+        if wants := self._wants(room, now):
+            self._send(reported, report, wants, _WAIT_MS)
+
+    def _exchange_apart(self) -> None:
+        """Give each queue that may have failed an exchange its own, and keep it from the next."""
+        apart = self._troubles.apart
+        for name, due in list(apart.items()):
+            queue, now = self._queues[name], time.monotonic()
+            if due <= now:
+                room = math.ceil(max(self._room(now) - len(self._ended), 0) / len(apart))
+                want = queue.want(min(queue.wanted, room), now < self._suspects_until, now)
+                self._send([], Report(), [want], _BRIEF_WAIT_MS)
+        for _ in range(len(self._ended)):
+            attempt = self._ended.popleft()
+            if attempt.claim.queue not in apart:
+                self._ended.append(attempt)
+            elif attempt.state == "recorded":
+                self._queues[attempt.claim.queue].running -= 1
+                self._watchdog.release([attempt])
+            else:
+                self.fallback.add([attempt])  # which needs no lock on the queue
+        for name, due in apart.items():
+            queue = self._queues[name]
+            queue.due, queue.more, queue.idle, queue.blocked = due, False, False, False
+
+    def _send(
+        self, reported: list[Attempt], report: Report, wants: list[Want], wait_ms: int
+    ) -> None:
+        member, queues, now = self.member, self._queues, time.monotonic()
         assert member.epoch is not None
         try:
             answer = run(
-                exchange.exchange(member.connected, member.id, member.epoch, report, wants)
+                exchange.exchange(member.connected, member.id, member.epoch, report, wants, wait_ms)
             )
-        except IIIError as error:
-            self._salvage(reported, error)
+        except Exception as error:
+            self._salvage(reported, wants, error)
             return
         self._watchdog.release(reported)
 
         answered = time.monotonic()
         for want, claim in zip(wants, answer.claims, strict=True):
             queues[want.queue].note(want, answer, claim, now, answered)
+            self._troubles.answered(want.queue, claim.limited, answered)
             if claim.jobs and not self.service.closed:  # else they are about to be handed back
                 self._suspect_running = want.suspects_only
                 self._start(claim, answered)
@@ -225,6 +269,8 @@ class Loop:
     def _wants(self, room: int, now: float) -> list[Want]:
         """Share the process's room among the queues that are due, longest unserved first."""
         due = [q for q in self._queues.values() if q.due <= now or (q.more and room)]
+        if apart := self._troubles.apart:
+            due = [queue for queue in due if queue.name not in apart]
         due.sort(key=attrgetter("served"))
         wants = []
         for place, queue in enumerate(due):
@@ -259,17 +305,25 @@ class Loop:
                 report.effects.extend(attempt.effects)
         return taken, report
 
-    def _salvage(self, reported: list[Attempt], error: IIIError) -> None:
+    def _salvage(self, reported: list[Attempt], wants: list[Want], error: Exception) -> None:
         """The exchange failed as a whole, or its answer was lost."""
         for attempt in reported:
             self._queues[attempt.claim.queue].running += 1
         self._ended.extend(attempt for attempt in reported if attempt.state == "recorded")
         unrecorded = [attempt for attempt in reported if attempt.state != "recorded"]
         self.fallback.add(unrecorded)
-        # With attempts in it, the fault may be one of theirs; the next call will tell.
-        blameless = not unrecorded and sqlstate_of(error) not in LOCK_FAILURES
-        if blameless or isinstance(error, DatabaseUnavailable):
+        if isinstance(error, DatabaseUnavailable | SchemaError) or not isinstance(error, IIIError):
             raise error
+        if isinstance(error, Revoked):
+            if not unrecorded:  # else one of them may have lost its claim; the next call will tell
+                raise error
+        elif unrecorded or len(wants) > 1:
+            self._troubles.set_apart(want.queue for want in wants)
+        else:
+            self._troubles.failed(wants[0].queue, error)
+        if is_transient(error) and sqlstate_of(error) not in LOCK_FAILURES:
+            # A statement timeout can strike after the commit, while a long answer is being sent.
+            self._rejoin()
 
     def _start(self, claim: Claim, now: float) -> None:
         claim.received = now

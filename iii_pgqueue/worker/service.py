@@ -21,6 +21,10 @@ def new_queue() -> queue.SimpleQueue[Any]:
     return queue.SimpleQueue()
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 class ThrottledLog:
     """Logs a lasting fault now and then, not on every try."""
 
@@ -29,7 +33,7 @@ class ThrottledLog:
         self._last: tuple[str, float] = ("", 0.0)
 
     def add(self, error: Exception) -> None:
-        text, now = " ".join(str(error).split()), time.monotonic()
+        text, now = one_line(error), time.monotonic()
         if text != self._last[0] or now > self._last[1] + _QUIET_SECONDS:
             self._last = text, now
             log.warning("%s: %s", self._duty, text, exc_info=not isinstance(error, IIIError))
@@ -66,9 +70,12 @@ class Service:
             self._wake.clear()
             if self.closed:
                 return
+            began = time.monotonic()
             try:
                 pause = self._run_once()
             except Exception as error:
+                if time.monotonic() > began + _QUIET_SECONDS:  # it went well until now
+                    retry = 0.05
                 if not self.closed:
                     self._error_log.add(error)
                 time.sleep(retry)

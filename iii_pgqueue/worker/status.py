@@ -12,12 +12,28 @@ import json
 import struct
 import time
 import zlib
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from iii_pgqueue.db.stalls import LockWait
 
 UNRESPONSIVE_SECONDS = 10.0
 UNRESPONSIVE = "its process runs no Python code, as when a handler holds the GIL"
 
 _HEADER = struct.Struct("ddII")  # written at (monotonic, wall), then the text's length and CRC
+
+
+class Stall(NamedTuple):
+    """Why a running job can't get on."""
+
+    kind: Literal["lock", "pool", "database", "recording"]
+    reason: str
+    since: float
+    """By the monotonic clock."""
+
+
+def lock_stall(wait: LockWait, since: float, purpose: str = "") -> Stall:
+    where = f" on {wait.relation}" if wait.relation else ""
+    return Stall("lock", f"waiting{purpose} for a lock{where} that {wait.holder} holds", since)
 
 
 class SharedStatus:
@@ -41,7 +57,7 @@ class SharedStatus:
         if not text or zlib.crc32(text) != crc:
             return None
         status: dict[str, Any] = json.loads(text)
-        if time.monotonic() > written + UNRESPONSIVE_SECONDS:
+        if time.monotonic() > written + UNRESPONSIVE_SECONDS and not status["draining"]:
             status["troubles"].append(
                 {"kind": "unresponsive", "queue": None, "reason": UNRESPONSIVE, "since": since}
             )

@@ -18,9 +18,10 @@ from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.db import attempts as db_attempts
+from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
-from iii_pgqueue.worker.service import Service, new_queue
+from iii_pgqueue.worker.service import Service, ThrottledLog, new_queue
 from iii_pgqueue.worker.status import SharedStatus
 
 STUCK_SECONDS = 5.0
@@ -71,6 +72,7 @@ class Watchdog:
         self._revoked: deque[Attempt] = deque()
         self._seen: set[Attempt] = set()
         self._urgent = False
+        self._error_log = ThrottledLog("could not revoke an attempt")
         self.service = Service("watchdog", self._tell_database)
 
     def hold(self, attempts: list[Attempt]) -> None:
@@ -136,10 +138,18 @@ class Watchdog:
 
     def _tell_database(self) -> float:
         self._find_cancelled()
-        while self._revoked:
+        for _ in range(len(self._revoked)):
             attempt = self._revoked[0]
             assert attempt.revoked is not None
-            run(db_attempts.revoke(self._context, attempt.attempt_id, attempt.revoked.outcome))
+            try:
+                run(db_attempts.revoke(self._context, attempt.attempt_id, attempt.revoked.outcome))
+            except DatabaseUnavailable:
+                raise
+            except IIIError as error:
+                # Such as a lock on this job's row. The others must not wait behind it.
+                self._error_log.add(error)
+                if attempt in self.held:
+                    self._revoked.append(attempt)
             self._revoked.popleft()
         return _CANCEL_POLL
 

@@ -13,7 +13,8 @@ $$;
 --   full      its --max-running, if it has reached that
 --   troubles  [{kind, queue, reason, since}]: why it claims nothing, from one queue or (null) any.
 --             A kind is `exchange`, `migration`, `unresponsive` or `protocol`.
---   stalls    [{queue, reason, since, jobs}]: its running jobs that can't get on
+--   stalls    [{kind, queue, reason, since, jobs}]: its running jobs that can't get on. A kind is
+--             `lock`, `pool` (its queue has its share of the connections), `database` or `recording`.
 --
 -- What a silent worker said last is left out, since it is no longer known to be so.
 create or replace function iii._worker_status(w bigint) returns jsonb
@@ -27,4 +28,46 @@ language sql stable as $$
                         'it has protocol %s, and the database was migrated for protocol %s',
                         protocol, iii._protocol())))) end
     from iii._workers join iii._heartbeats on worker = id where id = w
+$$;
+
+-- Every worker's troubles and stalls, a row each. `queues` are those that it bears on, and `jobs`
+-- is null for a trouble.
+create or replace function iii._troubles()
+returns table (worker bigint, name text, supervisor bigint, queues text[], kind text, reason text,
+               since float8, jobs jsonb)
+language sql stable as $$
+    select id, name, supervisor,
+           case when t ->> 'queue' is null then queues else array[t ->> 'queue'] end,
+           t ->> 'kind', t ->> 'reason', (t ->> 'since')::float8, t -> 'jobs'
+    from iii._workers, iii._worker_status(id) status,
+         jsonb_array_elements((status -> 'troubles') || (status -> 'stalls')) t
+$$;
+
+-- Those of one supervisor's workers or, with null, of all.
+create or replace function iii._report_troubles(k bigint) returns text
+language sql stable set jit = off as $$
+    select coalesce(json_agg(json_build_object(
+        'worker', name, 'queues', queues, 'kind', kind, 'reason', reason, 'since', since,
+        'jobs', jsonb_array_length(jobs), 'job', jobs -> 0) order by since, name), '[]')::text
+    from iii._troubles() where k is null or supervisor = k
+$$;
+
+-- Why a worker may find nothing to claim in queues that have due jobs: {queue: {functions that no
+-- live worker of it has, held_groups}}. Such jobs gather at the front, so it reads only that.
+create or replace function iii._left_waiting(w bigint) returns text
+language sql stable set enable_seqscan = off set enable_bitmapscan = off set jit = off
+set lock_timeout = '100ms' as $$
+    select coalesce(json_object_agg(q, json_build_object(
+        'functions', array(
+            select function_id from (
+                select distinct function_id from (
+                    select function_id, run_at from iii._jobs where queue = q and stage = 'ready'
+                    order by priority, run_at, seq limit 1000) front
+                where run_at <= statement_timestamp() and function_id <> all (me.functions)) lacking
+            where not exists (select from iii._live_workers l
+                              where q = any (l.queues) and function_id = any (l.functions))
+            order by 1),
+        'held_groups', (select count(distinct group_key) from iii.dead_letters
+                        where queue = q and holds_group))), '{}')::text
+    from iii._workers me, unnest(me.queues) q where id = w
 $$;
