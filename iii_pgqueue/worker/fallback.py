@@ -26,6 +26,7 @@ from iii_pgqueue.attempt.registry import report_death
 from iii_pgqueue.db import attempts, stalls
 from iii_pgqueue.db.attempts import Failure
 from iii_pgqueue.db.call import LOCK_FAILURES, Executor, is_setup_fault, is_transient, sqlstate_of
+from iii_pgqueue.db.stalls import LockWait
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, Revoked
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
@@ -46,14 +47,14 @@ class _Pending:
     since: float
     tries: int = 0
     error: Exception | None = None
-    lock: stalls.LockWait | None = None
+    lock: LockWait | None = None
     looked_at: float = 0.0
 
     def stall(self) -> Stall:
         if self.error is not None and sqlstate_of(self.error) not in LOCK_FAILURES:
             reason = f"waiting for its outcome to be recorded: {one_line(self.error)}"
             return Stall("recording", reason, self.since)
-        wait = self.lock or stalls.LockWait("another transaction", None, None)
+        wait = self.lock or LockWait("another transaction", None, None)
         return lock_stall(wait, self.since, ", to record its outcome,")
 
 
@@ -122,7 +123,7 @@ class FallbackCompleter:
         pool, attempt_id = self._context.pool, pending.attempt.attempt_id
         return stalls.Recording(pool, attempt_id, lock_timeout_ms, meanwhile)
 
-    def _lock_wait(self, attempt: Attempt) -> stalls.LockWait | None:
+    def _lock_wait(self, attempt: Attempt) -> LockWait | None:
         time.sleep(0.005)  # for the server to reach the lock
         # Not the worker's own pool: we hold one of its connections, and must not wait for another.
         pool, worker = self._context.transactions, attempt.claim.worker

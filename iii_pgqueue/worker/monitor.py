@@ -100,9 +100,10 @@ class Monitor:
     def _lasting_stalls(self) -> Iterator[dict[str, Any]]:
         now, room = time.monotonic(), _JOBS
         alike: dict[tuple[str, str, str], list[tuple[float, Attempt]]] = {}
-        for attempt, (kind, reason, since) in self._stalls().items():
-            if now - since >= STALL_SECONDS:
-                alike.setdefault((kind, attempt.claim.queue, reason), []).append((since, attempt))
+        for attempt, stall in self._stalls().items():
+            if now - stall.since >= STALL_SECONDS:
+                key = stall.kind, attempt.claim.queue, stall.reason
+                alike.setdefault(key, []).append((stall.since, attempt))
         for (kind, queue, reason), stalled in sorted(alike.items()):
             stalled.sort(key=lambda each: (each[0], each[1].id))
             since, first = stalled[0]
