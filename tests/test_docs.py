@@ -51,7 +51,7 @@ def test_the_readmes_example_runs(iii, db, project):
     script = f'iii-pg() {{ "{sys.executable}" -m iii_pgqueue "$@"; }}\n{session}'
     subprocess.run(["bash", "-ec", script], cwd=project.folder, env=project.env, check=True)
     assert db.column("select status from iii.job_status") == ["completed"] * 2
-    assert iii.state.get("balances", 7) == 1200
+    assert iii.state.get("balances", 7) == "12.00"
 
 
 def test_the_demo_runs():
