@@ -119,7 +119,7 @@ def test_a_fifo_queue_refuses_a_debounce(db, echo):
 def test_an_expired_job_never_starts_and_its_group_goes_on(iii, db, kind):
     db.declare(q=kind)
     ran = []
-    f = iii.register_function("f", lambda payload: ran.append(payload["n"]), queue="q")
+    f = iii.function("f", queue="q")(lambda payload: ran.append(payload["n"]))
     made = [f.enqueue({"g": 1, "n": n}, expires_in=3600) for n in range(4)]
     make_overdue(db, made[0])
     make_overdue(db, made[2])

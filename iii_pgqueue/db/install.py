@@ -81,6 +81,7 @@ def upgrade_sql(current: str | None, wait_seconds: float) -> str:
             # Unchecked bodies may call functions that a later file defines.
             "set local check_function_bodies = off;",
             _template("install.sql", definitions=_definitions_array()),
+            _template("grants.sql"),
             f"comment on table iii.alembic_version is '{schema.stamp()}';\n",
         ]
     )

@@ -16,6 +16,14 @@ begin
         return;
     end if;
 
+    -- For grants.sql.
+    perform set_config('iii.routines_before', json_build_object(
+        'names', array_agg(distinct proname),
+        'grantees', array_remove(array_agg(distinct grantee), null))::text, true)
+    from pg_catalog.pg_proc
+         left join aclexplode(coalesce(proacl, acldefault('f', proowner))) on true
+    where pronamespace = 'iii'::regnamespace;
+
     -- This mode stops nobody but autovacuum, which gives way only to a wait of a second or more.
     perform set_config('lock_timeout', greatest({wait_seconds} * 1000, 1)::bigint::text, true);
     execute 'lock table ' || tables || ' in share update exclusive mode';

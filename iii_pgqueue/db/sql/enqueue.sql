@@ -96,6 +96,9 @@ begin
         end if;
     end if;
 
+    if groups is not null then
+        perform iii._keep_up_with_clock('iii._job_seq');
+    end if;
     due := greatest(due, clock_timestamp());
     if groups is null and config.priority_field is null and options is null
        and parents is null and metadatas is null and cardinality(bodies) = 1 then

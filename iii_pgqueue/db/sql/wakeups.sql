@@ -3,11 +3,19 @@
 
 -- Idle workers hold the lock exclusively. If we get it shared, none is asleep, so we skip NOTIFY.
 -- A worker that wants to sleep then can't get the lock, and polls until we commit.
+--
+-- A transaction that has sent a NOTIFY can't be prepared, and we can't know whether this one will be.
+-- That must not depend on whether a worker happens to be idle. So where the server allows two-phase
+-- commit, we always notify or, with `set iii.notify = off`, never do.
 create or replace function iii._notify_if_idle(queue text) returns void
 language plpgsql as $$
 begin
-    if not pg_try_advisory_xact_lock_shared(iii._key('wake-up', queue)) then
+    if nullif(current_setting('iii.notify', true), '')::boolean is false then
+        return;
+    elsif not pg_try_advisory_xact_lock_shared(iii._key('wake-up', queue)) then
         perform pg_notify('iii', queue);
+    elsif current_setting('max_prepared_transactions') <> '0' then
+        perform pg_notify('iii_nobody', '');
     end if;
 end $$;
 
