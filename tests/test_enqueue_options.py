@@ -192,3 +192,9 @@ def test_sql_and_the_command_take_the_options(db, project):
                               debounce => '1 min', debounce_max => '90 s', expires_in => '7 s')"""
     )
     assert (str(again), db.rows(stored)) == (first, [(2, 7 * SECOND, True)])
+
+
+def test_a_file_of_indented_json_is_refused_with_its_cause(db, project):
+    done = project.run("enqueue", "default", "f", "--file", "-", input='[\n  {"a": 1}\n]\n')
+    assert "one whole payload on each line" in done.stderr
+    assert (done.returncode, db.count("iii.job_status")) == (1, 0)

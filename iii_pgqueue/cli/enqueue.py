@@ -127,6 +127,11 @@ def _enqueue_file(
 
     def payloads(lines: IO[str]) -> Iterator[Any]:
         for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_TEXT + 1), ""), 1):
+            if line.strip() in ("[", "{"):
+                raise InvalidInput(
+                    f"{path}, line {number} opens a value that runs over several lines; "
+                    "write one whole payload on each line, as `jq -c` does"
+                )
             if not line.isspace():
                 numbers.append(number)
                 yield parse_json(line, f"{path}, line {number}")
