@@ -34,6 +34,8 @@ class LeftWaiting(NamedTuple):
     functions: list[str]
     """Those of due jobs that no live worker of the queue has."""
     held_groups: int
+    holders: list[str]
+    """The open transactions that keep due jobs from being claimed, in words."""
 
 
 def lock_waits(target: Executor, worker: str, jobs: Iterable[str]) -> Op[dict[str, LockWait]]:

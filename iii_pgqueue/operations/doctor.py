@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import shlex
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
 from iii_pgqueue.config import ConfigSource, load_config
-from iii_pgqueue.db import migrate
+from iii_pgqueue.db import migrate, stalls
 from iii_pgqueue.db.connection import Connection
 from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
-from iii_pgqueue.operations.explain import queue_troubles
+from iii_pgqueue.operations.explain import alike, queue_troubles, trouble_words, workers_words
 from iii_pgqueue.operations.triggers import schedule_troubles, topic_troubles
 from iii_pgqueue.operations.wording import counted, duration, quoted
+from iii_pgqueue.sync_async import run
 
 _OLD_SECONDS = 300
 _OLD_TRANSACTIONS = 100_000
@@ -25,6 +27,20 @@ _SWITCHES = {
     "autovacuum": "finished jobs' rows are never reclaimed, and claims get ever slower",
     "fsync": "a power failure can corrupt the database",
     "synchronous_commit": "a server crash can lose jobs whose enqueue was acknowledged",
+}
+
+# For each kind of trouble that a worker reports: the check, the level and the advice.
+_END_IT = "Let it finish, or end it: `iii-pg jobs cancel --running`, or pg_terminate_backend."
+_TROUBLES: dict[str, tuple[str, Literal["warning", "problem"], str]] = {
+    "exchange": ("exchanges", "problem", "Mend that. The worker keeps trying, and loses nothing."),
+    "protocol": ("exchanges", "problem", "Replace it with the release that last migrated."),
+    "unresponsive": ("exchanges", "problem", "Give such a handler a worker of its own."),
+    "migration": ("exchanges", "warning", "Claims go on when it ends, or gives up."),
+    "locked": ("stalls", "problem", "Let its transaction finish, or end it."),
+    "lock": ("stalls", "problem", _END_IT),
+    "pool": ("stalls", "warning", "If no lock is the cause, raise --max-connections."),
+    "database": ("stalls", "problem", "Mend that. The jobs wait, and spend no attempt."),
+    "recording": ("stalls", "problem", "Mend that. Their handlers won't run again meanwhile."),
 }
 
 
@@ -47,6 +63,10 @@ def examine(url: str, config: ConfigSource) -> Iterator[Finding]:
     with closing(connection):
         yield Finding("connection", "ok", "the database answers")
         yield _pooler(connection)
+        locks = _lasting_locks(connection)
+        yield from _or_fine("locks", map(_lock, locks), "none stops the claims")
+        if any(lock.what.startswith("iii.") for lock in locks):
+            return  # the other checks might wait for it
         schema = _schema(url)
         yield schema
         if schema.level != "ok":
@@ -54,6 +74,7 @@ def examine(url: str, config: ConfigSource) -> Iterator[Finding]:
         yield from _or_fine("settings", _settings(url, config), "none differs from the file")
         reports = Reports(connection)
         yield from _queues(reports.queues())
+        yield from _reported(run(stalls.troubles(connection)))
         for check, troubles, fine in (
             ("schedules", schedule_troubles(connection), "none is failing or late"),
             ("topics", topic_troubles(connection), "every subscriber has a worker"),
@@ -78,6 +99,52 @@ def _pooler(connection: Connection) -> Finding:
         "the connection goes through a pooler, so workers poll instead of being notified",
         "That is safe. For the quickest starts, give workers a direct URL.",
     )
+
+
+def _lasting_locks(connection: Connection) -> list[stalls.ClaimLock]:
+    try:
+        if not (first := run(stalls.claim_locks(connection))):
+            return []
+        time.sleep(1)  # vacuum and migrations take brief ones
+        return [lock for lock in run(stalls.claim_locks(connection)) if lock in first]
+    except IIIError:
+        return []  # the schema's check will say why
+
+
+def _lock(lock: stalls.ClaimLock) -> Finding:
+    message = f"{lock.holder} has locked {lock.what}"
+    if lock.what.startswith("iii."):
+        advice = f"Let it finish, or end it: select pg_terminate_backend({lock.session})."
+        return Finding("locks", "problem", message, advice)
+    advice = "A migration does that while it waits for the running jobs to end."
+    return Finding("locks", "warning", message, advice)
+
+
+def _reported(troubles: list[Row]) -> Iterator[Finding]:
+    """What the workers say of themselves: one finding for each cause."""
+    findings = []
+    for trouble in alike(troubles):
+        check, level, advice = _TROUBLES.get(trouble["kind"], _TROUBLES["exchange"])
+        same = [each for each in troubles if each["reason"] == trouble["reason"]]
+        names = sorted({name for each in same for name in each["queues"]})
+        if check == "exchanges":
+            who = f"{workers_words(trouble)} can't take jobs from {_some(names)}"
+            findings.append(Finding(check, level, f"{who}: {trouble['reason']}", advice))
+            continue
+        for name in names:
+            for each in alike(each for each in same if name in each["queues"]):
+                message = f"queue {quoted(name)} {trouble_words(each)}"
+                findings.append(Finding(check, level, message, advice))
+    for check, fine in {
+        "exchanges": "no worker's are failing",
+        "stalls": "no job is stalled",
+    }.items():
+        yield from _or_fine(check, (each for each in findings if each.check == check), fine)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if names[5:] else ""
+    return f"queue{'s' if names[1:] else ''} {', '.join(map(quoted, names[:5]))}{more}"
 
 
 def _schema(url: str) -> Finding:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
 from iii_pgqueue.db.reports import Row
-from iii_pgqueue.operations.wording import counted, quoted, relative, timestamp
+from iii_pgqueue.operations.wording import counted, duration, quoted, relative, timestamp
 
 
 def job_reasons(details: Row) -> list[str]:
@@ -27,6 +28,11 @@ def _running(facts: Row) -> Iterator[str]:
     if facts["revoked"]:
         ended = "was cancelled" if facts["revoked"] == "cancelled" else "timed out"
         yield f"It {ended}, and its handler has not stopped yet."
+    for trouble in facts["troubles"]:
+        if trouble["jobs"]:
+            yield f"It is stalled, {trouble['reason']}{_lasted(trouble)}."
+        else:
+            yield f"That worker does not respond: {trouble['reason']}{_lasted(trouble)}."
 
 
 def _waiting(job: Row, facts: Row) -> Iterator[str]:
@@ -50,6 +56,16 @@ def _waiting(job: Row, facts: Row) -> Iterator[str]:
         yield f"The {queue} is at its concurrency of {facts['concurrency']}."
     if facts["due"] and facts["rate_limit"]:
         yield f"The {queue} is at its rate limit of {facts['rate_limit']}."
+    if facts["due"] and facts["full"]:
+        yield f"Each worker that could run it is at its --max-running of {facts['full']}."
+    for holder in facts["holders"]:
+        yield f"It is held by {holder}, until that commits or rolls back."
+    if facts["due"]:
+        # Stalled jobs are in its way only if they fill the queue or the workers, or head its group.
+        crowded = facts["concurrency"] or facts["full"] or facts["behind"]
+        troubles = [each for each in facts["troubles"] if crowded or not each["jobs"]]
+        for words in _reported(troubles).values():
+            yield f"The {queue} {words}."
     if facts["suspect"]:
         yield "Processes died while they held it, so it waits for a process of its own."
 
@@ -77,4 +93,53 @@ def queue_troubles(queue: Row) -> dict[str, str]:
         troubles["functions"] = f"has jobs whose function none of its workers has: {functions}"
     if groups := queue["held_groups"]:
         troubles["held"] = f"has {counted(groups, 'group')} held by a dead job"
-    return troubles
+    return troubles | _reported(queue["troubles"])
+
+
+def worker_troubles(worker: Row) -> list[str]:
+    """What keeps one worker from getting on. `worker` is a row of `Reports.workers`."""
+    found = []
+    for each in worker["troubles"]:
+        where = f"queue {quoted(each['queue'])}" if each["queue"] else "any queue"
+        start = f"In {where}," if each["kind"] == "locked" else f"It takes no jobs from {where}:"
+        found.append(f"{start} {each['reason']}{_lasted(each)}.")
+    for each in worker["stalls"]:
+        jobs = f"{counted(len(each['jobs']), 'stalled job')} of queue {quoted(each['queue'])}"
+        found.append(f"It has {jobs}, {each['reason']}{_lasted(each)}.")
+    return found
+
+
+def alike(troubles: Iterable[Row]) -> list[Row]:
+    """What workers report, oldest first, with those of one cause merged and their `workers`."""
+    merged: dict[tuple[str, str], Row] = {}
+    for each in troubles:
+        row = merged.setdefault((each["kind"], each["reason"]), each | {"jobs": 0, "workers": {}})
+        row["jobs"] += each["jobs"] or 0
+        row["workers"][each["worker"]] = None
+    return list(merged.values())
+
+
+def trouble_words(trouble: Row) -> str:
+    """For a row from `alike`. The sentence follows a queue's name."""
+    reason = trouble["reason"] + _lasted(trouble)
+    if trouble["jobs"]:
+        which = f"{'such as ' if trouble['jobs'] > 1 else ''}{trouble['job']}"
+        return f"has {counted(trouble['jobs'], 'stalled job')} ({which}), {reason}"
+    if trouble["kind"] == "locked":
+        return f"is held up: {reason}"
+    return f"is not being served by {workers_words(trouble)}: {reason}"
+
+
+def workers_words(trouble: Row) -> str:
+    first, *others = trouble["workers"]
+    return f"worker {first}" + (f" and {len(others)} more" if others else "")
+
+
+def _reported(troubles: Iterable[Row]) -> dict[str, str]:
+    """The oldest of each kind."""
+    return {each["kind"]: trouble_words(each) for each in reversed(alike(troubles))}
+
+
+def _lasted(trouble: Row) -> str:
+    since = trouble["since"]
+    return "" if since is None else f" (for {duration(int(max(time.time() - since, 1)))})"

@@ -10,15 +10,23 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING
 
+from iii_pgqueue.db import stalls
 from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.db.reports import Reports
 from iii_pgqueue.errors import IIIError
+from iii_pgqueue.sync_async import run
 
 if TYPE_CHECKING:
     from iii_pgqueue.operations.metrics import Metrics
 
 _TEXT = "text/plain; charset=utf-8"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+# The kinds of trouble that fail /readyz. A job's wait for a lock or a connection is not one.
+_UNREADY = {
+    "exchange": "a worker process can't claim jobs",
+    "recording": "a worker process can't record how its jobs ended",
+    "protocol": "the database was migrated for another release",
+}
 
 
 class HealthServer(ThreadingTCPServer):
@@ -31,7 +39,8 @@ class HealthServer(ThreadingTCPServer):
         self.socket = listener
         self._supervisor = supervisor
         # Two connections, so that a probe does not wait behind a scrape.
-        self._reports = None if url is None else Reports(Pool(url, limit=2, timeout=10))
+        self._pool = None if url is None else Pool(url, limit=2, timeout=10)
+        self._reports = None if self._pool is None else Reports(self._pool)
 
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/livez":
@@ -46,16 +55,17 @@ class HealthServer(ThreadingTCPServer):
         return HTTPStatus.NOT_FOUND, _TEXT, b"try /livez, /readyz or /metrics\n"
 
     def _unready(self) -> str | None:
-        if self._reports is None:
+        if self._reports is None or self._pool is None:
             return "the application is loading"
         try:
-            return (
-                None
-                if self._reports.processes(self._supervisor)
-                else "no worker process has joined"
-            )
+            for trouble in run(stalls.troubles(self._pool, self._supervisor)):
+                if trouble["kind"] in _UNREADY:
+                    return f"{_UNREADY[trouble['kind']]}; `iii-pg doctor` says why"
+            if not self._reports.processes(self._supervisor):
+                return "no worker process has joined"
         except IIIError:
             return "the database does not answer"  # the details are not for whoever can connect
+        return None
 
     @cached_property
     def _metrics(self) -> Metrics:

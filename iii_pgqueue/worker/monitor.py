@@ -62,6 +62,7 @@ class Monitor:
         self._fallback = fallback
         self._blocked: dict[Attempt, _Blocked] = {}
         self._claim_locks: list[ClaimLock] = []
+        self._holders: dict[tuple[str, str], tuple[float, float]] = {}  # first and last seen
         self._logged: dict[object, float] = {}
         self._left_waiting_at = 0.0
         self._wall_offset = time.time() - time.monotonic()
@@ -96,6 +97,12 @@ class Monitor:
                 log.log(level, "no job is claimed from %s: %s", where, reason)
             if kind != "paused":  # which the database knows
                 yield self._entry(kind, queue, reason, since)
+        for (queue, holder), (first, last) in self._holders.items():
+            if last - first >= STALL_SECONDS:
+                reason = f"some due jobs are held by {holder}"
+                if self._due((queue, reason)):
+                    log.warning("queue %s: %s", dumps(queue), reason)
+                yield self._entry("locked", queue, reason, first)
 
     def _lasting_stalls(self) -> Iterator[dict[str, Any]]:
         now, room = time.monotonic(), _JOBS
@@ -199,8 +206,16 @@ class Monitor:
         began = time.monotonic()
         self._left_waiting_at = began + _LEFT_WAITING_SECONDS
         found = run(stalls.left_waiting(self._context, self._member.id))
-        self._left_waiting_at += 200 * (time.monotonic() - began)
-        for queue, (functions, held_groups) in found.items():
+        holders = {
+            (queue, holder): self._holders.get((queue, holder), (began, began))[0]
+            for queue, left in found.items()
+            for holder in left.holders
+        }
+        self._holders = {key: (first, began) for key, first in holders.items()}
+        if holders:  # look again soon, since only one that stays is reported
+            self._left_waiting_at = began + STALL_SECONDS
+        self._left_waiting_at += min(100 * (time.monotonic() - began), 60)
+        for queue, (functions, held_groups, _) in found.items():
             if functions and self._due((queue, *functions)):
                 log.warning(
                     "queue %s has due jobs of functions that no worker of it has, so they wait: %s",

@@ -12,9 +12,9 @@ $$;
 -- This database's locks, with an advisory lock's key put together again.
 create or replace function iii._locks()
 returns table (pid integer, transaction text, granted boolean, mode text, relation oid,
-               whole_table boolean, key bigint)
+               whole_table boolean, xid xid, key bigint)
 language sql as $$
-    select pid, virtualtransaction, granted, mode, relation, locktype = 'relation',
+    select pid, virtualtransaction, granted, mode, relation, locktype = 'relation', transactionid,
            case when locktype = 'advisory' and objsubid = 1 then classid::bigint << 32 | objid::bigint end
     from pg_locks
     where database is null or database = (select oid from pg_database where datname = current_database())
@@ -62,6 +62,29 @@ language sql set jit = off as $$
                        and (not granted or mode in ('ExclusiveLock', 'AccessExclusiveLock'))
                      order by granted limit 1))), '{}')::text
     from roots join holders using (pid)
+$$;
+
+-- The open transactions that keep waiting jobs of a queue from being claimed, among the first 1,000
+-- or, with a `job`, that one: they have locked its row, as a cancel does, or have enqueued its dedupe
+-- key again. A claim locks rows too, and is known by its lock on the queue.
+create or replace function iii._waiting_jobs_holders(q text, job uuid) returns setof text
+language sql set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+    with jobs as (
+        select id, xmax, worker, run_at, dedupe_key from iii._jobs where id = job
+        union all
+        (select id, xmax, worker, run_at, dedupe_key from iii._jobs
+         where job is null and queue = q and stage = 'ready' order by priority, run_at, seq limit 1000)
+    ), lockers as materialized (
+        select xmax from jobs where worker is null and run_at <= statement_timestamp() and xmax <> 0
+    ), locks as materialized (
+        select * from iii._locks() where granted and exists (select from lockers))
+    select iii._session_words(pid) from locks
+    where xid in (select xmax from lockers)
+      and transaction not in (select transaction from locks where key = iii._key('queue', q))
+    union
+    select 'a transaction that has enqueued the same dedupe key'
+    from jobs where dedupe_key is not null and worker is null
+     and exists (select from iii._unstarted where job_id = id and put_off_at is not null)
 $$;
 
 -- What keeps workers from claiming, as [{holder, session, what, queue}]: a lock on one of our tables

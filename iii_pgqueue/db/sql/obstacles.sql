@@ -20,6 +20,16 @@ language sql stable as $$
         'rate_limit', case when rate_limit is null then null
             when (iii._rate_allowance(q, statement_timestamp())).allowed = 0 then rate_limit end,
         'suspect', crashes >= 2,
+        'full', (select case when bool_and(most is not null) then max(most) end
+                 from iii._live_workers l, cast(iii._worker_status(l.id) ->> 'full' as integer) most
+                 where queue = any (queues) and function_id = any (functions)),
+        'holders', array(select * from iii._waiting_jobs_holders(queue, id)),
+        -- For a running job, its own and its worker's. For another, all that bear on its queue.
+        'troubles', array(
+            select iii._trouble_json(t.name, kind, reason, since, jobs) from iii._troubles() t
+            where kind <> 'locked' and queue = any (t.queues) and (j.worker is null
+                  or t.worker = j.worker and coalesce(jobs ? j.id::text, kind = 'unresponsive'))
+            order by since, t.name),
         'revoked', revoked,
         'worker', (select name from iii._workers where id = j.worker),
         'worker_alive', worker in (select id from iii._live_workers))

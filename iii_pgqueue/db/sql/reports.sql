@@ -8,6 +8,7 @@ declare
 begin
     -- Unlike RETURN or SELECT INTO, EXECUTE may scan in parallel.
     execute $query$
+        with reported as materialized (select * from iii._troubles())
         select json_agg(r order by queue) from (
             select queue, scheduled, queued, running, retrying, dead,
                    extract(epoch from oldest_queued_age)::float8 as oldest_queued_age, paused,
@@ -21,7 +22,9 @@ begin
                          from jsonb_array_elements(waiting) w
                          where not exists (select from iii._live_workers
                                            where name = any (queues) and w ->> 0 = any (functions))
-                         group by w ->> 0 order by w ->> 0) as unhandled
+                         group by w ->> 0 order by w ->> 0) as unhandled,
+                   array(select iii._trouble_json(t.name, kind, reason, since, jobs) from reported t
+                         where q.name = any (t.queues) order by since, t.name) as troubles
             from iii._queue_stats join iii.queues q on name = queue) r
     $query$ into report;
     return report;

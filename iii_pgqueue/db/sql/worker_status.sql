@@ -12,7 +12,7 @@ $$;
 --   draining  whether it has stopped claiming, to leave
 --   full      its --max-running, if it has reached that
 --   troubles  [{kind, queue, reason, since}]: why it claims nothing, from one queue or (null) any.
---             A kind is `exchange`, `migration`, `unresponsive` or `protocol`.
+--             A kind is `exchange`, `migration`, `locked` (of some jobs), `unresponsive` or `protocol`.
 --   stalls    [{kind, queue, reason, since, jobs}]: its running jobs that can't get on. A kind is
 --             `lock`, `pool` (its queue has its share of the connections), `database` or `recording`.
 --
@@ -43,19 +43,26 @@ language sql stable as $$
          jsonb_array_elements((status -> 'troubles') || (status -> 'stalls')) t
 $$;
 
+-- One of those rows as operations/explain.py takes it.
+create or replace function iii._trouble_json(worker text, kind text, reason text, since float8, jobs jsonb)
+returns jsonb
+language sql immutable as $$
+    select jsonb_build_object('worker', worker, 'kind', kind, 'reason', reason, 'since', since,
+                              'jobs', jsonb_array_length(jobs), 'job', jobs -> 0)
+$$;
+
 -- Those of one supervisor's workers or, with null, of all.
 create or replace function iii._report_troubles(k bigint) returns text
 language sql stable set jit = off as $$
-    select coalesce(json_agg(json_build_object(
-        'worker', name, 'queues', queues, 'kind', kind, 'reason', reason, 'since', since,
-        'jobs', jsonb_array_length(jobs), 'job', jobs -> 0) order by since, name), '[]')::text
+    select coalesce(jsonb_agg(iii._trouble_json(name, kind, reason, since, jobs)
+                              || jsonb_build_object('queues', queues) order by since, name), '[]')::text
     from iii._troubles() where k is null or supervisor = k
 $$;
 
 -- Why a worker may find nothing to claim in queues that have due jobs: {queue: {functions that no
--- live worker of it has, held_groups}}. Such jobs gather at the front, so it reads only that.
+-- live worker of it has, held_groups, holders}}. Such jobs gather at the front, so it reads only that.
 create or replace function iii._left_waiting(w bigint) returns text
-language sql stable set enable_seqscan = off set enable_bitmapscan = off set jit = off
+language sql set enable_seqscan = off set enable_bitmapscan = off set jit = off
 set lock_timeout = '100ms' as $$
     select coalesce(json_object_agg(q, json_build_object(
         'functions', array(
@@ -68,6 +75,7 @@ set lock_timeout = '100ms' as $$
                               where q = any (l.queues) and function_id = any (l.functions))
             order by 1),
         'held_groups', (select count(distinct group_key) from iii.dead_letters
-                        where queue = q and holds_group))), '{}')::text
+                        where queue = q and holds_group),
+        'holders', array(select * from iii._waiting_jobs_holders(q, null) order by 1))), '{}')::text
     from iii._workers me, unnest(me.queues) q where id = w
 $$;
