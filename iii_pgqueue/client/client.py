@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from datetime import datetime
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
@@ -12,6 +14,7 @@ from uuid import UUID
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt, Job
+from iii_pgqueue.attempt.lifespan import Lifespan
 from iii_pgqueue.attempt.registry import EnqueueRequest
 from iii_pgqueue.client import schedules, topics
 from iii_pgqueue.client.call import Call, enqueue_all
@@ -34,12 +37,13 @@ from iii_pgqueue.db.enqueue import Duration
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
 from iii_pgqueue.sync_async import Op, run, run_async, twins
-from iii_pgqueue.worker.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
+from iii_pgqueue.worker.settings import GRACE_SECONDS, MAX_CONNECTIONS, MAX_RUNNING, Settings
 
 if TYPE_CHECKING:
     from iii_pgqueue.worker.embedded import Embedded
 
 EnqueueHook = TypeVar("EnqueueHook", bound=Callable[[EnqueueRequest], object])
+LifespanHook = TypeVar("LifespanHook", bound=Callable[[], object])
 JobHook = TypeVar("JobHook", bound=Callable[[Job], Iterator[None]])
 
 
@@ -121,6 +125,17 @@ class Client:
             raise InvalidInput("an around_job hook must be a `def` that yields once")
         self._registry.around_job.append(hook)
         return hook
+
+    def lifespan(self, function: LifespanHook) -> LifespanHook:
+        """Run each worker process at the `yield` of this generator, a `def` or an `async def`.
+
+        What it yields is `current_job().resources`.
+        """
+        if self._embedded is not None and self._embedded.running:
+            raise IIIError("a lifespan must be registered before the worker starts")
+        Lifespan(function).require_same_as(self._registry.lifespan)
+        self._registry.lifespan = function
+        return function
 
     def _enqueue(
         self,
@@ -290,6 +305,27 @@ class Client:
         self._embed(
             self.internals.worker_settings(queues, False, max_running, max_connections)
         ).start()
+
+    @asynccontextmanager
+    async def serve(
+        self,
+        queues: Iterable[str] | None = None,
+        *,
+        grace: Duration = GRACE_SECONDS,
+        max_running: int = MAX_RUNNING,
+        max_connections: int = MAX_CONNECTIONS,
+    ) -> AsyncIterator[Any]:
+        """Work during an `async with`, running async handlers on the caller's event loop.
+
+        It gives what the lifespan yields. At its end, running jobs get `grace` to finish.
+        """
+        settings = replace(
+            self.internals.worker_settings(queues, False, max_running, max_connections),
+            grace=codec.seconds(grace, "grace"),
+            event_loop=asyncio.get_running_loop(),
+        )
+        async with self._embed(settings).serve() as resources:
+            yield resources
 
     def shutdown(self, grace: Duration | None = None) -> None:
         """Stop working, hand back what outlasts the grace, and close idle connections."""

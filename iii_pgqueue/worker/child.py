@@ -1,78 +1,61 @@
-"""A process that the supervisor forks, seen from both sides."""
+"""A process that the supervisor starts, as the supervisor sees it. See also `parent.py`."""
 
 from __future__ import annotations
 
-import ctypes
 import json
-import logging
+import math
 import os
 import signal
-import sys
-import threading
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
-from iii_pgqueue.errors import IIIError
+from iii_pgqueue.worker import orphans
 from iii_pgqueue.worker.heartbeat import Exit
+from iii_pgqueue.worker.parent import HURRY, ORDER, SIGNALS, STOP, Link, Parent, flush
 from iii_pgqueue.worker.watchdog import Deadline
-
-HURRY = signal.SIGUSR1
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGALRM, HURRY)
-_PR_SET_PDEATHSIG = 1
-
-log = logging.getLogger("iii_pgqueue.worker")
 
 
 class Child:
-    """It tells its parent how it is doing in lines of JSON: `[word, detail]`."""
-
-    def __init__(self, role: str, main: Callable[[Child], None]) -> None:
+    def __init__(self, role: str, supervisor: str, main: Callable[[Parent], object]) -> None:
+        """Fork. `main` runs in the new process, and must not return."""
         self.role = role
-        self.deadline = Deadline()
         self.born = time.monotonic()
         self.said: dict[str, str] = {}
         self.frozen = False
         self.overdue = False
+        self.dismissed = False
+        """Whether it was told to stop, so that another can take its place."""
+        self.kill_at = math.inf
         self._unread = b""
-        self.pipe, self._mouth = os.pipe()
+        memory = _shared_file(Deadline.SIZE)
+        self.deadline = Deadline(memory)
+        self.pipe, reports = os.pipe()
+        orders, self._orders = os.pipe()
         os.set_blocking(self.pipe, False)
-        parent = os.getpid()
-        _flush()
+        os.set_blocking(orders, False)
+        link = Link(role, supervisor, os.getpid(), 0, reports, orders, memory)
+        flush()
         # Until the child has handlers of its own, it must not run ours.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             self.pid = os.fork()
             if self.pid == 0:
-                self._live(parent, main)
+                try:
+                    main(Parent(link._replace(pid=os.getpid())))
+                finally:
+                    os._exit(1)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        os.close(self._mouth)
+        self._link = link._replace(pid=self.pid)
+        for file in link.files:
+            os.close(file)
 
-    def say(self, word: str, detail: str = "") -> None:
-        os.write(self._mouth, json.dumps([word, detail]).encode() + b"\n")
-
-    def _live(self, parent: int, main: Callable[[Child], None]) -> NoReturn:
-        status = 1
-        try:
-            signal.set_wakeup_fd(-1)
-            _default_signals()
-            # Or a process that a handler forks would ignore `terminate()`.
-            os.register_at_fork(after_in_child=_default_signals)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            _die_with(parent)
-            main(self)
-            self.say("done")
-            status = 0
-        except IIIError as error:
-            self.say("failed", str(error))
-        except BaseException:
-            log.exception("the %s process failed", self.role)
-        finally:
-            # Not `sys.exit`: that would unwind the supervisor's stack and wait for stuck threads.
-            _flush()
-            os._exit(status)
+    @property
+    def leaving(self) -> bool:
+        """Whether another process should do its work from now on."""
+        return self.dismissed or "retiring" in self.said
 
     def listen(self) -> None:
         with suppress(BlockingIOError):
@@ -80,7 +63,17 @@ class Child:
                 *lines, self._unread = (self._unread + data).split(b"\n")
                 self.said.update(map(json.loads, lines))
 
-    def signal(self, number: int) -> None:
+    def stop(self, hurry: bool = False) -> None:
+        """Tell it to leave within its grace or, with `hurry`, at once."""
+        if self._orders >= 0:
+            with suppress(BrokenPipeError):
+                os.write(self._orders, HURRY if hurry else STOP)
+            self._signal(ORDER)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
@@ -93,6 +86,10 @@ class Child:
         if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
             self.frozen = os.WIFSTOPPED(status)
             return None
+        if status != 0 or self.said.get("done") != "clean":
+            orphans.end_those_of(self._link, self.pipe)
+        orders, self._orders = self._orders, -1
+        os.close(orders)
         os.close(self.pipe)
         if "done" in self.said:
             return Exit()
@@ -105,28 +102,11 @@ class Child:
         )
 
 
-def _default_signals() -> None:
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    # A terminal sends Ctrl-C to us too, but the supervisor decides what it means.
-    signal.signal(signal.SIGINT, lambda *_: None)
-
-
-def _die_with(parent: int) -> None:
-    """Leave no orphan: with no heartbeats, its jobs would be run twice at once."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if sys.platform == "linux":
-        # Unlike a thread, this needs no GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=watch, name="iii-orphan", daemon=True).start()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
+def _shared_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):  # it needs no folder that can be written to
+        file = os.memfd_create("iii-worker")
+    else:
+        with tempfile.TemporaryFile() as temporary:
+            file = os.dup(temporary.fileno())
+    os.ftruncate(file, size)
+    return file

@@ -1,66 +1,113 @@
-"""A worker inside the application's own process: `run`, `start` and `shutdown`."""
+"""A worker inside the application's own process: `run`, `start`, `serve` and `shutdown`."""
 
 from __future__ import annotations
 
+import asyncio
 import atexit
+import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import Any
 
 from iii_pgqueue.attempt import current
 from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.worker.event_loop import start_thread
 from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.worker import EmbeddedWorker
+
+log = logging.getLogger("iii_pgqueue.worker")
 
 
 class Embedded:
     def __init__(self, settings: Settings, registry: Registry) -> None:
         self.worker = EmbeddedWorker(settings, registry)
         self._pid = os.getpid()
-        self._stopped = threading.Event()
+        self._started = _uncancellable()
+        """Gets what the lifespan yielded, or the error that prevented the start."""
+        self._stopped = _uncancellable()
 
     @property
     def running(self) -> bool:
         # Threads do not survive a fork.
-        return self._pid == os.getpid() and not self._stopped.is_set()
+        return self._pid == os.getpid() and not self._stopped.done()
 
     def run(self) -> None:
-        with self._stopped_by_signals():
-            self._begin()
-            self._wait()
+        try:
+            with self.worker.opened() as resources, self._stopped_by_signals():
+                self.worker.prepare()
+                self.worker.start()
+                self._started.set_result(resources)
+                self.worker.wait()
+        except BaseException as error:
+            self._stopped.set_result(error)
+            if not self._started.done():
+                self._started.set_exception(error)
+            raise
+        else:
+            self._stopped.set_result(None)
+        finally:
+            atexit.unregister(self.shutdown)
 
     def start(self) -> None:
-        self._begin()
         atexit.register(self.shutdown)
-        threading.Thread(target=self._wait, name="iii-worker", daemon=True).start()
+        self._run_in_thread()
+        self._started.result()
+
+    @asynccontextmanager
+    async def serve(self) -> AsyncIterator[Any]:
+        self._run_in_thread()
+        try:
+            yield await asyncio.wrap_future(self._started)
+        finally:
+            self.worker.stop()
+            try:
+                error = await asyncio.wrap_future(self._stopped)
+            except asyncio.CancelledError:
+                self.worker.stop(0)
+                await asyncio.wrap_future(self._stopped)
+                raise
+        if error is not None:
+            raise error
 
     def shutdown(self, grace: float | None = None) -> None:
         if self.running:
             self.worker.stop(grace)
-            if current.get() is None:  # a handler would be waiting for itself
-                self._stopped.wait()
+            # A handler would be waiting for itself, and so would the loop that handlers share.
+            if current.get() is None and not self._on_served_loop():
+                self._stopped.result()
 
-    def _begin(self) -> None:
+    def _on_served_loop(self) -> bool:
+        with suppress(RuntimeError):
+            return asyncio.get_running_loop() is self.worker.settings.event_loop
+        return False
+
+    def _run_in_thread(self) -> None:
+        """One thread does it all, so that a lifespan ends in the thread where it began."""
+
+        def work() -> None:
+            try:
+                self.run()
+            except BaseException:
+                if self._started.exception() is None:
+                    log.exception("the worker ended with an error")
+
         try:
-            self.worker.prepare()
-            self.worker.start()
-        except BaseException:
-            self._stopped.set()
+            start_thread("iii-worker", partial(copy_context().run, work))
+        except BaseException as error:
+            self._stopped.set_result(error)
             raise
-
-    def _wait(self) -> None:
-        try:
-            self.worker.wait()
-        finally:
-            self._stopped.set()
-            atexit.unregister(self.shutdown)
 
     @contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
         def stop(number: int, _: object) -> None:
             if os.getpid() == self._pid:
+                self.worker.note_signal()
                 self.worker.stop(0 if self.worker.stopping else None)
             else:  # a process that a handler forked, which has no worker to stop
                 signal.signal(number, signal.SIG_DFL)
@@ -74,3 +121,10 @@ class Embedded:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def _uncancellable() -> Future[Any]:
+    """Cancelling a task that awaits a future would otherwise cancel the future too."""
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+    return future

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import secrets
 import socket
@@ -38,6 +39,8 @@ class Settings:
     max_jobs: int | None = None
     max_memory: int | None = None
     """In bytes."""
+    event_loop: asyncio.AbstractEventLoop | None = None
+    """The application's, if async handlers are to run on it."""
 
     @property
     def worker_name(self) -> str:

@@ -10,13 +10,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.db import upkeep
 from iii_pgqueue.sync_async import run
+from iii_pgqueue.worker import lifespan, logs
 from iii_pgqueue.worker.context import WorkerContext
+from iii_pgqueue.worker.event_loop import EventLoop
 from iii_pgqueue.worker.heartbeat import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Heartbeat
 from iii_pgqueue.worker.loop import Loop
 from iii_pgqueue.worker.scheduler import Scheduler
@@ -38,26 +42,45 @@ class Worker:
         settings: Settings,
         registry: Registry,
         deadline: Deadline | None = None,
-        on_stuck: Callable[[], object] | None = None,
+        replace_me: Callable[[str], object] | None = None,
     ) -> None:
-        self._settings = settings
-        self._on_stuck = on_stuck
+        """`replace_me` asks for another process, and gets the reason: "stuck" or "limit"."""
+        self.settings = settings
+        self.unfinished = 0
+        """How many jobs it handed back as it stopped."""
+        self._replace_me = replace_me
+        self._replaced = False
         self._context = context = WorkerContext(settings.url, registry, settings.worker_name)
         self._watchdog = Watchdog(context, deadline or Deadline())
         self._loop = loop = Loop(settings, context, self._watchdog)
+        self._runners = loop.threads = loop.tasks
+        self._runners.event_loop = EventLoop(settings.event_loop)
         self._scheduler = Scheduler(context)
         self._services = [
-            *(loop.service, loop.listener.service, loop.fallback.service),
+            *loop.services,
             *(context.reader, self._watchdog.service),
         ]
         if not settings.solo:
             self._services += [self._scheduler.service, Service("upkeep", self._purge)]
         self._leave_at = math.inf
 
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """The application's lifespan, inside which the rest is called. Gives what that yields."""
+        context, event_loop = self._context, self._runners.event_loop
+        try:
+            held = lifespan.entered(context.registry.lifespan, event_loop, lambda: self.stop(0))
+            with held as context.resources:
+                yield context.resources
+        finally:
+            event_loop.close(0.5)
+
     def prepare(self) -> None:
         """Join the database. A fault in the set-up is raised here."""
+        logs.tie_to_jobs()
+        self._loop.limits.check_at_start()
         self._loop.member.prepare()
-        if not self._settings.solo:
+        if not self.settings.solo:
             self._scheduler.turn()  # a burst must not end before a missed tick is enqueued
             queues = ", ".join(self._loop.member.queues)
             log.info("worker %s is ready, on %s", self._context.worker_name, queues)
@@ -69,10 +92,14 @@ class Worker:
     def stop(self, grace: float | None = None) -> None:
         """Stop claiming, and leave within the grace. Safe in a signal handler."""
         self._context.stopping = True
-        wait = self._settings.grace if grace is None else grace
+        wait = self.settings.grace if grace is None else grace
         self._leave_at = min(self._leave_at, time.monotonic() + wait)
         self._watchdog.alarm()
         self._loop.nudge()
+
+    def note_signal(self) -> None:
+        """A signal to stop has come, and may have reached the handlers' subprocesses too."""
+        self._runners.stop_signal.received = True
 
     @property
     def stopping(self) -> bool:
@@ -95,13 +122,29 @@ class Worker:
                 stuck = self._watchdog.watch(min(_TICK_SECONDS, self._leave_at - time.monotonic()))
                 self._context.pool.trim()
                 self._context.transactions.trim()
-                if stuck and self._on_stuck and not self.stopping:
+                self._runners.tick()
+                if stuck and self._replace_me and not self.stopping:
                     message = "a handler won't stop, so this process will be replaced"
                     log.warning(message, extra=job_fields(stuck))
-                    self._on_stuck()
+                    self._replace_me("stuck")
                     self.stop()
+                elif self._loop.limits.reached and not self.stopping:
+                    self._wind_down()
         finally:
             self._close()
+
+    def _wind_down(self) -> None:
+        """At a limit, running jobs get all their time: after a grace, a long one would never end.
+
+        The next process starts as soon as this one has room to spare, so that it holds up no other.
+        """
+        running = len(self._watchdog.held)
+        if self._replace_me and not self._replaced and running < self.settings.max_running:
+            log.info("replacing process %d: %s", os.getpid(), self._loop.limits.reached)
+            self._replaced = True
+            self._replace_me("limit")
+        if not running:
+            self.stop()
 
     def _purge(self) -> float:
         return 0 if run(upkeep.purge(self._context)) else _PURGE_SECONDS
@@ -118,12 +161,12 @@ class Worker:
         loop.nudge()
         # A claim may be on its way. It is handed back with the rest.
         loop.service.join(deadline - time.monotonic())
-        if left := len(self._watchdog.held):
-            log.warning("handing back %d unfinished jobs", left)
+        self.unfinished = len(self._watchdog.held)
+        if self.unfinished:
+            log.warning("handing back %d unfinished jobs", self.unfinished)
         self._watchdog.revoke_all()
         loop.listener.close()
-        loop.threads.close()
-        loop.tasks.close(deadline - time.monotonic())
+        self._runners.close(deadline - time.monotonic())
         loop.member.connection = None
         self._context.pool.close()
         self._context.transactions.close()
@@ -148,7 +191,7 @@ class EmbeddedWorker(Worker):
         self._sign_off_service.start()
 
     def _beat(self) -> float:
-        if self._heartbeat.beat([os.getpid()], {}):
+        if self._heartbeat.beat({os.getpid(): self._watchdog.status}, {}):
             self._loop.isolate()
         return self._heartbeat.interval
 
@@ -165,5 +208,5 @@ class EmbeddedWorker(Worker):
     def _sign_off(self) -> None:
         if self._left:
             # A connection of its own: the heartbeat's may be in the middle of a call.
-            Heartbeat(self._settings.url, self._settings.supervisor).beat([], {os.getpid(): Exit()})
+            Heartbeat(self.settings.url, self.settings.supervisor).beat({}, {os.getpid(): Exit()})
             self._signed_off.set()

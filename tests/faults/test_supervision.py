@@ -72,9 +72,10 @@ def test_later_starts_are_retried_with_backoff(rig, project, db):
 
 def test_a_sidecar_learns_the_database_and_its_deaths_stop_no_work(rig, project):
     rig.write("""
+        from iii_pgqueue.worker.process import WorkerProcess
         from iii_pgqueue.worker.supervisor import Supervisor
 
-        def sidecar():
+        def sidecar(_):
             if supervisor.url is None:
                 mark("early")
                 os._exit(1)
@@ -83,9 +84,9 @@ def test_a_sidecar_learns_the_database_and_its_deaths_stop_no_work(rig, project)
 
         def load():
             pause_until("early")
-            return iii.internals.worker_settings(None, False, 10), iii.internals.registry
+            return iii.internals.worker_settings(None, False, 10, 4), iii.internals.registry
 
-        supervisor = Supervisor(load, sidecars={"health": sidecar})
+        supervisor = Supervisor(WorkerProcess(load, contextlib.nullcontext), health=sidecar)
     """)
     worker = rig.embedded("supervisor.run()")
     os.kill(rig.until_run(1, "sidecar"), signal.SIGKILL)
