@@ -19,7 +19,8 @@ def apply(stored: str | None, ops: Sequence[Mapping[str, Any]]) -> str:
     # Through the codec, so that the caller's objects are neither changed nor of foreign types.
     for number, op in enumerate(codec.decode(codec.encode(ops, "ops"))):
         try:
-            value = _at(value, _path(op), _edit(op))
+            path = _path(op)
+            value = _at(value, path, _edit(op, path))
         except InvalidInput as error:
             raise InvalidInput(f"ops[{number}]: {error}") from None
     return codec.encode(None if value is _ABSENT else value, "the updated value")
@@ -54,7 +55,7 @@ def _at(value: Any, path: list[str], edit: Callable[[Any], Any]) -> Any:
     return parent
 
 
-def _edit(op: dict[str, Any]) -> Callable[[Any], Any]:
+def _edit(op: dict[str, Any], path: list[str]) -> Callable[[Any], Any]:
     kind = op.get("type")
     if kind == "remove":
         return lambda _: _ABSENT
@@ -63,6 +64,9 @@ def _edit(op: dict[str, Any]) -> Callable[[Any], Any]:
     field, edit = _EDITS[kind]
     if field not in op:
         raise InvalidInput(f"{kind} needs `{field}`")
+    if kind == "append" and len(path) > 1:
+        # As in iii, where only a field of the top level starts as text.
+        return lambda old: edit([] if old is _ABSENT else old, op[field])
     return lambda old: edit(None if old is _ABSENT else old, op[field])
 
 
@@ -73,8 +77,10 @@ def _merge(old: Any, value: Any) -> Any:
 
 
 def _append(old: Any, value: Any) -> Any:
-    if isinstance(old, list | None):
-        return [*(old or ()), value]
+    if old is None:
+        return value if isinstance(value, str) else [value]
+    if isinstance(old, list):
+        return [*old, value]
     if isinstance(old, str) and isinstance(value, str):
         return old + value
     raise InvalidInput(f"can't append {_kind(value)} to {_kind(old)}")
