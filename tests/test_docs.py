@@ -21,7 +21,14 @@ WORLD = {
 
 
 @pytest.mark.parametrize(
-    ("page", "completed"), [("jobs.md", 116), ("scheduling.md", 2), ("deployment.md", 0)]
+    ("page", "completed"),
+    [
+        ("jobs.md", 116),
+        ("scheduling.md", 2),
+        ("deployment.md", 0),
+        ("schedules.md", 1),
+        ("topics.md", 5),
+    ],
 )
 def test_a_pages_examples_run_in_order(db, page, completed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -63,14 +70,16 @@ def test_the_demo_runs():
 def test_the_sql_reference_names_real_columns(db):
     page = (ROOT / "docs" / "sql.md").read_text()
     relations = re.findall(r"^\| `(iii\.\w+)` \|.*\| (.*) \|$", page, re.MULTILINE)
-    assert len(relations) == 8
+    assert len(relations) == 10
     for relation, listed in relations:
         db.rows(f"select {', '.join(re.findall(r'`(.*?)`', listed))} from {relation}")
 
 
 def test_the_python_reference_has_every_public_name(iii):
     page = (ROOT / "docs" / "api.md").read_text()
-    members = [name for kind in (iii, iii.state, iii_pgqueue.Job) for name in dir(kind)]
+    members = [
+        name for kind in (iii, iii.state, iii.schedules, iii_pgqueue.Job) for name in dir(kind)
+    ]
     public = {name.removesuffix("_async") for name in members if name[0] != "_"}
     names = (public | set(iii_pgqueue.__all__)) - {"of", "options"}
     assert [name for name in names if not re.search(rf"[`.( ]{name}\b", page)] == []

@@ -13,6 +13,7 @@ _COMMANDS = {
     "migrate": "iii_pgqueue.cli.migrate",
     "worker": "iii_pgqueue.cli.worker",
     "enqueue": "iii_pgqueue.cli.enqueue",
+    "publish": "iii_pgqueue.cli.publish",
     "status": "iii_pgqueue.cli.status",
     "jobs": "iii_pgqueue.cli.jobs",
     "dlq": "iii_pgqueue.cli.dlq",

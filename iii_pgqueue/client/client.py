@@ -29,6 +29,7 @@ from iii_pgqueue.client.registration import (
     add_task,
     handler_fields,
 )
+from iii_pgqueue.client.request_keys import check_keys
 from iii_pgqueue.client.task import P, T, Task, TaskDecorator
 from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
@@ -103,9 +104,11 @@ class Client:
         return lambda function: self._add(add_function(self._producer, id, function, fields))
 
     def register_function(
-        self, id: str, handler: Callable[[Payload], Result], **_description: Any
+        self, id: str, handler: Callable[[Payload], Result], **description: Any
     ) -> Function[Payload, Result]:
-        """As in iii: an object payload arrives with its `messageReceiptId` set in it."""
+        """As in iii. An object payload arrives with the job's `messageReceiptId` added to it."""
+        descriptive = "description", "metadata", "request_format", "response_format"
+        check_keys(description, "register_function", descriptive)
         id = codec.name(id, "the function's id")
         return self._add(add_function(self._producer, id, handler, {"wants_receipt": True}))
 
@@ -272,6 +275,19 @@ class Client:
         """Give the function a job for each message of the topic, until it is unsubscribed."""
         topics.subscribe(self._producer, topic, function, queue)
         self._declared()
+
+    def _publish(
+        self,
+        topic: str,
+        payload: Any,
+        *,
+        connection: object = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Op[list[Receipt[Any]]]:
+        """Add a job for each subscriber, all or none, and return their receipts by function id."""
+        return topics.publish(self._producer, topic, payload, connection, metadata)
+
+    publish, publish_async = twins(_publish)
 
     def register_trigger(self, request: Mapping[str, Any]) -> None:
         """iii's `cron` and `durable:subscriber` triggers."""

@@ -9,7 +9,9 @@ from typing import Any, Literal, TypeAlias
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.client import topics
 from iii_pgqueue.client.internals import Internals
+from iii_pgqueue.client.request_keys import check_keys
 from iii_pgqueue.client.state import state_key
 from iii_pgqueue.db import jobs, queues, receipts
 from iii_pgqueue.db.enqueue import ONE_ATTEMPT, Kind
@@ -31,28 +33,34 @@ class TriggerAction:
         """Make it a job on `default` with one attempt, and forget it."""
 
 
+_KEYS = dict.fromkeys(("function_id", "payload", "action", "metadata"))
+
+
 def trigger(client: Internals, request: Mapping[str, Any], connection: object) -> Op[Any]:
     if type(request) is not dict and not isinstance(request, Mapping):
         raise InvalidInput('trigger takes {"function_id": ..., "payload": ..., "action": ...}')
+    if not request.keys() <= _KEYS.keys():
+        check_keys(request, "the trigger request", _KEYS)
     function_id = codec.name(request.get("function_id"), "function_id")
-    payload, action = request.get("payload"), request.get("action")
+    payload, metadata = request.get("payload"), request.get("metadata")
+    action = _action(request.get("action"))
     if isinstance(action, TriggerAction.Enqueue):
-        queue = action.queue.get("queue") if isinstance(action.queue, Mapping) else action.queue
-        kind = client.producer.kind(function_id, codec.name(queue, "queue"), None)
-        return {"messageReceiptId": (yield from client.producer.one(kind, payload, connection))}
-    if action is not None and not isinstance(action, TriggerAction.Void):
-        raise InvalidInput(
-            "action must be TriggerAction.Enqueue(queue=...) or TriggerAction.Void()"
-        )
+        kind = client.producer.kind(function_id, _queue_of(action), None)
+        receipt = yield from client.producer.one(kind, payload, connection, metadata)
+        return {"messageReceiptId": receipt}
+    if action is not None and function_id not in _BUILTINS:
+        kind = Kind("default", function_id, ONE_ATTEMPT)
+        yield from client.producer.one(kind, payload, connection, metadata)
+        return None
 
+    if metadata is not None:
+        raise InvalidInput(
+            "the trigger request has the key 'metadata', which only a job can hold: add an "
+            "Enqueue action, or move it into the payload"
+        )
     if function_id in _BUILTINS:
         result = yield from _call_builtin(client, function_id, connection, payload)
         return result if action is None else None
-    if action is not None:
-        yield from client.producer.one(
-            Kind("default", function_id, ONE_ATTEMPT), payload, connection
-        )
-        return None
     handler = client.registry.handlers.get(function_id)
     if handler is None:
         raise InvalidInput(
@@ -62,6 +70,25 @@ def trigger(client: Internals, request: Mapping[str, Any], connection: object) -
     # Through JSON both ways, as it would go through the engine.
     result = yield Invoke(handler.function, codec.decode(codec.encode(payload, "the payload")))
     return codec.decode(codec.encode(result, "the function's result"))
+
+
+def _action(given: object) -> TriggerAction.Enqueue | TriggerAction.Void | None:
+    if given is None or isinstance(given, TriggerAction.Enqueue | TriggerAction.Void):
+        return given
+    if isinstance(given, Mapping) and given.get("type") == "enqueue":
+        check_keys(given, "the action", ("type", "queue"))
+        return TriggerAction.Enqueue(codec.name(given.get("queue"), "queue"))
+    if isinstance(given, Mapping) and given.get("type") == "void":
+        check_keys(given, "the action", ("type",))
+        return TriggerAction.Void()
+    raise InvalidInput("action must be TriggerAction.Enqueue(queue=...) or TriggerAction.Void()")
+
+
+def _queue_of(action: TriggerAction.Enqueue) -> str:
+    if type(action.queue) is str or not isinstance(action.queue, Mapping):
+        return codec.name(action.queue, "queue")
+    check_keys(action.queue, "the action", ("queue",))
+    return codec.name(action.queue.get("queue"), "queue")
 
 
 def builtin_handlers(client: Internals) -> list[Handler]:
@@ -130,6 +157,10 @@ def _status(client: Internals, connection: object, queue: Any) -> Op[Any]:
     return queues.status(client.router.reader(connection), queue)
 
 
+def _publish(client: Internals, connection: object, topic: Any, data: Any) -> Op[None]:
+    yield from topics.publish(client.producer, topic, data, connection)
+
+
 _Builtin: TypeAlias = Callable[..., Op[Any]]
 _BUILTINS: dict[str, tuple[_Builtin, tuple[str, ...]]] = {
     "state::get": (_get, ("scope", "key")),
@@ -138,6 +169,7 @@ _BUILTINS: dict[str, tuple[_Builtin, tuple[str, ...]]] = {
     "state::update": (_update, ("scope", "key", "ops")),
     "state::list": (_list, ("scope",)),
     "state::list_groups": (_list_groups, ()),
+    "iii::durable::publish": (_publish, ("topic", "data")),
     "iii::queue::redrive": (_redrive, ("queue",)),
     "iii::queue::redrive_message": (partial(_resolve_one, "redrive"), ("queue", "message_id")),
     "iii::queue::discard_message": (partial(_resolve_one, "discard"), ("queue", "message_id")),
