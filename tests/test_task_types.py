@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel, Field, SecretStr, computed_field, create_model, model_validator
 
-from iii_pgqueue import InvalidInput, register_worker
+from iii_pgqueue import InvalidInput, Receipt, register_worker
 from support import ROOT
 
 
@@ -144,6 +144,14 @@ class Hidden(BaseModel):
     token: str = Field("", exclude=True)
 
 
+class Basket(BaseModel):
+    total: Decimal = 0
+
+
+class Line(TypedDict):
+    sku: str
+
+
 class Point(NamedTuple):
     x: Decimal
 
@@ -170,6 +178,8 @@ ALIASED = Aliased(userId=1, at=datetime(2030, 1, 1, tzinfo=UTC))
         (Aliased, ALIASED, ALIASED),
         (Point, Point(Decimal(1)), Point(Decimal(1))),
         (Reading, Reading(1), Reading(1.0)),
+        (Basket, Basket(), Basket(total=Decimal(0))),
+        (list[Receipt], [Receipt("r")], ["r"]),
         (Sequence[int], (1, 2), [1, 2]),
         (Mapping[str, int], OrderedDict(a=1), {"a": 1}),
         (Literal["a", "b"], "a", "a"),
@@ -198,6 +208,7 @@ def test_a_value_comes_back_as_its_annotation_says(annotation, value, back):
         (Animal, Dog(name="a", tricks=1), "value: this Dog would come back as Animal"),
         (Login, Login(password="x"), "value.password: this SecretStr would come back with another"),
         (Hidden, Hidden(token="x"), "value.token: this str would come back with another value"),
+        (list[Line], [{"sku": "a", "note": ""}], "value[0].note: its annotation has no such key"),
         (Reading, Reading("1"), "value.value: this str would come back as float"),
         (date, ALIASED.at, "value: Input should be a valid date"),
         (Decimal, 19.99, "value: Input should be an instance of Decimal"),

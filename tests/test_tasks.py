@@ -170,9 +170,10 @@ def test_a_call_copies_its_arguments_and_keeps_its_options(iii):
     def note(request):
         request.metadata["seen"] = request.payload
 
-    items = [1]
-    call = t.using(priority=1, metadata={"a": 1}).using(priority=2).bind(items)
+    items, metadata = [1], {"a": 1}
+    call = t.using(priority=1, metadata=metadata).using(priority=2).bind(items)
     items.append(2)
+    metadata.clear()
     assert (call.function_id, call.queue, call.payload) == ("t", "default", {"items": [1]})
     assert call.options == {"priority": 2, "metadata": {"a": 1}}
     assert t.bind([]).options == {}

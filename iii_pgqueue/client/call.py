@@ -44,6 +44,9 @@ class Template:
 
     def __init__(self, producer: Producer, function_id: str, options: Mapping[str, Any]) -> None:
         self.producer = producer
+        if isinstance(metadata := options.get("metadata"), Mapping):
+            # A copy, since the caller may change theirs before the call is enqueued.
+            options = {**options, "metadata": codec.decode(codec.encode(metadata, "metadata"))}
         self.options = MappingProxyType(options)
         rest = dict(options)
         queue = rest.pop("queue", None)

@@ -26,6 +26,11 @@ class Receipt(str, Generic[Result_co]):
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: object, handler: Any) -> Any:
+        """As an annotation, of a task or of a model, it means `str`."""
+        return handler(str)
+
     def _result(self, timeout: Duration | None = None) -> Op[Result_co]:
         """Like `Client.wait`, but a task's result is rebuilt from its annotation."""
         if not hasattr(self, "_router"):

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from iii_pgqueue import codec
 from iii_pgqueue.client.typed.annotations import classes_in
-from iii_pgqueue.client.typed.compare import Mismatch, require_same
+from iii_pgqueue.client.typed.compare import Mismatch, require_keys_kept, require_same
 from iii_pgqueue.errors import InvalidInput
 
 # By default pydantic stores bytes as UTF-8 text, which most bytes are not.
@@ -28,6 +28,7 @@ class Adapter:
         if OrderedDict in classes:
             raise Mismatch("the order of an OrderedDict's keys is not stored; use a list of pairs")
         self._any_container = any(each.__module__ == "collections.abc" for each in classes)
+        self._has_typed_dict = any(map(typing_extensions.is_typeddict, classes))
         if sys.version_info < (3, 12):
             for each in filter(typing.is_typeddict, classes):
                 _let_pydantic_read(each)
@@ -56,6 +57,8 @@ class Adapter:
             raise Mismatch(str(error)) from None
         except (TypeError, ValueError) as error:
             raise Mismatch(f"it can't be stored as JSON: {error}") from None
+        if self._has_typed_dict:
+            require_keys_kept(value, checked[0])
         # Only a round trip shows that a union picks another member, or that a field is lost.
         require_same(checked[0], self.load(stored), self._any_container)
         return stored

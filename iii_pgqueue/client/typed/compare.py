@@ -6,6 +6,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import datetime, time
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -61,11 +62,25 @@ def require_same(sent: Any, back: Any, any_container: bool = False) -> None:
         raise Mismatch(f"this {kind.__name__} would come back with another value")
 
 
+def require_keys_kept(given: Any, checked: Any) -> None:
+    """pydantic drops in silence the keys that a `TypedDict` doesn't declare."""
+    if given is checked or (parts := _parts(checked)) is None:
+        return
+    for key, value in (_parts(given) or {}).items():
+        try:
+            if key not in parts:
+                raise Mismatch("its annotation has no such key, so it would be lost")
+            require_keys_kept(value, parts[key])
+        except Mismatch as mismatch:
+            mismatch.path.insert(0, key)
+            raise
+
+
 def _stands_for(sent: object, kind: type, any_container: bool) -> bool:
     if kind is str:
         return isinstance(sent, str) and not isinstance(sent, Enum)  # such as a Receipt
-    if kind is float:
-        return type(sent) is int
+    if kind in (float, Decimal):
+        return type(sent) is int  # as a default of 0 often is
     if kind is dict:
         return any_container and isinstance(sent, Mapping)
     if kind in (set, frozenset):

@@ -45,6 +45,11 @@ class Signature:
         self._required = frozenset(each.name for each in named if each.default is each.empty)
         self._positional = [each.name for each in named if each.kind is not Parameter.KEYWORD_ONLY]
         self._positional_only = [each for each in named if each.kind is Parameter.POSITIONAL_ONLY]
+        self._enough = {
+            count
+            for count in range(len(self._positional) + 1)
+            if self._required.issubset(self._positional[:count])
+        }
         self._rest = every[-1].name if len(named) < len(every) else None
         with suppress(_Undefined):
             self._converters  # noqa: B018 - so that a type that can't be stored is refused now
@@ -71,9 +76,9 @@ class Signature:
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """The payload of a call, as JSON text."""
-        values = dict(zip(self._positional, args, strict=False), **kwargs)
+        values = dict(zip(self._positional, args), **kwargs)  # noqa: B905 - `strict` slows it
         # `Signature.bind` costs more than all the rest, so it sees only the doubtful calls.
-        if (
+        if (kwargs or len(args) not in self._enough) and (
             len(values) != len(args) + len(kwargs)
             or not self._required <= values.keys() <= self._names
             or self._positional_only

@@ -5,6 +5,7 @@ import io
 from asgiref.sync import sync_to_async
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
+from django.db.models import UUIDField, Value
 from django.test import TestCase, TransactionTestCase
 
 from iii_pgqueue import DatabaseError, TransactionError
@@ -36,6 +37,13 @@ class Shared:
         self.assertEqual((parent.id, child.parent_id), (receipt, receipt))
         self.assertEqual(child.result, jobs.ask("pg_backend_pid()"))
         self.assertEqual((names(), iii.wait(receipt)), (["a"], True))
+
+    def test_a_receipt_is_text_to_the_orm(self):
+        receipt = jobs.create.enqueue("a")
+        Item.objects.create(name=receipt, details={"job": receipt})
+        found = Item.objects.filter(name__in=[receipt], details__job=receipt)
+        as_uuid = found.annotate(job=Value(receipt, UUIDField())).get(job=receipt).job
+        self.assertEqual(str(as_uuid), receipt)
 
     def test_a_failed_job_leaves_nothing(self):
         Item.objects.create(name="mine")
