@@ -16,8 +16,6 @@ from typing import Any
 
 from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.attempt.registry import Registry
-from iii_pgqueue.db import upkeep
-from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker import lifespan, logs
 from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.event_loop import EventLoop
@@ -26,10 +24,10 @@ from iii_pgqueue.worker.loop import Loop
 from iii_pgqueue.worker.scheduler import Scheduler
 from iii_pgqueue.worker.service import Service
 from iii_pgqueue.worker.settings import Settings
+from iii_pgqueue.worker.upkeep import Upkeep
 from iii_pgqueue.worker.watchdog import Deadline, Watchdog
 
 _TICK_SECONDS = 0.5
-_PURGE_SECONDS = 10.0
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -61,7 +59,7 @@ class Worker:
             *(context.reader, self._watchdog.service),
         ]
         if not settings.solo:
-            self._services += [self._scheduler.service, Service("upkeep", self._purge)]
+            self._services += [self._scheduler.service, Upkeep(context).service]
         self._leave_at = math.inf
 
     @contextmanager
@@ -145,9 +143,6 @@ class Worker:
             self._replace_me("limit")
         if not running:
             self.stop()
-
-    def _purge(self) -> float:
-        return 0 if run(upkeep.purge(self._context)) else _PURGE_SECONDS
 
     def _may_leave(self) -> bool:
         if not self.stopping:

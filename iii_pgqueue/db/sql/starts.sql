@@ -60,7 +60,7 @@ begin
         select ctid from iii._unstarted where job_id = job for no key update skip locked)
     returning put_off_at into since;
     -- The wait doubles, or many such jobs would take up every claim for as long as the transaction
-    -- stays open. iii._resume_put_off cuts a long wait short.
+    -- stays open. iii._run_timers cuts a long wait short.
     update iii._jobs set run_at = clock_timestamp() + greatest(clock_timestamp() - since, '50 ms')
     where id = job returning * into j;
     perform iii._rescheduled(j);
