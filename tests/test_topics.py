@@ -58,9 +58,12 @@ def test_subscriptions_outlive_the_workers_and_serve_other_processes_and_sql(iii
     web.shutdown()
 
 
-def test_a_running_worker_stores_a_late_subscription(iii, db):
+def test_a_running_worker_stores_a_late_subscription_and_a_deleted_one(iii, db, monkeypatch):
+    monkeypatch.setattr("iii_pgqueue.worker.subscriptions._RECHECK_SECONDS", 0)
     iii.start()
     subscriber(iii, "late")
+    assert eventually(lambda: db.rows(STORED)) == [("orders", "late", "default")]
+    db.rows("truncate iii._subscriptions")
     assert eventually(lambda: db.rows(STORED)) == [("orders", "late", "default")]
 
 

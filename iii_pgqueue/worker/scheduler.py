@@ -45,7 +45,7 @@ class Scheduler:
 
     def turn(self) -> float:
         """Fire what is due. Returns the seconds until the next turn."""
-        self._subscriptions.store_new()
+        self._subscriptions.store_missing()
         ours = {each.fingerprint: each for each in list(self._context.registry.schedules.values())}
         for fingerprint in ours.keys() - self._declared:
             self._declare(ours[fingerprint])
