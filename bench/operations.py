@@ -7,6 +7,7 @@ It starts a private server with PostgreSQL's default settings, and needs about 3
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -55,6 +56,10 @@ DEAD = f"""
                                   priority, seq, run_at, enqueued_at, started_at)
     select id, queue, function_id, payload, 3, 'LookupError: no order ' || n, t, 0, n, t, t, t
     from {JOBS}"""
+# As if every dead letter had once been redriven, in one action.
+REDRIVEN = """
+    insert into iii._audit (actor, action, queue, job_id)
+    select 'ops', 'redrive', queue, id from iii.dead_letters"""
 
 
 def load(connection, sizes):
@@ -62,6 +67,7 @@ def load(connection, sizes):
     connection.execute(FINISHED, {"count": sizes.finished, "start": 3600, "span": 3600})
     connection.execute(WAITING, {"count": sizes.waiting, "start": 600, "span": 600})
     connection.execute(DEAD, {"count": sizes.dead, "start": 7200, "span": 3000})
+    connection.execute(REDRIVEN)
     connection.execute("vacuum analyze")
     connection.execute("checkpoint")
 
@@ -151,11 +157,15 @@ def measure(url, connection, drain):
 
     searches = ["", "status=running", "status=queued", "status=cancelled", "status=dead"]
     searches += ["queue=q1", "queue=quiet", "function_id=none", "error=none", f"parent={receipt}"]
-    searches += ["payload=" + quote('{"order":-1}')]
+    searches += ["payload=" + quote('{"order":-1}'), "q=1", "q=ord_none", "function=none"]
+    searches += [f"q={receipt[-12:]}", "q=ord_none&status=queued", "q=ord_none&queue=quiet"]
     pages = ["", "queue?queue=q1", *(f"jobs?{search}" for search in searches), f"jobs/{receipt}"]
     with dashboard() as root:
-        for page in [*pages, "dead", "dead/discard", "workers", "schedules", "audit"]:
+        pages += ["dead", "dead?q=ord_none", "dead/discard", "workers", "schedules", "topics"]
+        for page in [*pages, "audit", "audit?actor=none"]:
             timed(f"GET /{page}", partial(get, root + page))
+        said = re.search("Looked at [^<]*", get(root + "jobs?q=ord_none").decode())
+        print("A search for a bare id that no job has:", said[0])
         alone, watched = [], []
         for _ in range(3 if drain else 0):
             alone.append(drain_rate(client, connection, drain))

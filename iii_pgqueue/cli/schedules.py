@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 
@@ -17,7 +14,7 @@ from iii_pgqueue.cli.listing import NAME, limit_option
 from iii_pgqueue.cli.output import json_option, print_json, say, table
 from iii_pgqueue.client.call import Call, Template
 from iii_pgqueue.db import schedules
-from iii_pgqueue.operations.wording import quoted
+from iii_pgqueue.operations.wording import in_zone, quoted
 from iii_pgqueue.sync_async import run
 
 _name = click.argument("name", type=NAME)
@@ -159,9 +156,4 @@ def _state(row: dict[str, Any]) -> str:
 
 
 def _in_zone(row: dict[str, Any], key: str) -> str | None:
-    if row[key] is None:
-        return None
-    moment = datetime.fromisoformat(row[key])
-    with suppress(ZoneInfoNotFoundError, ValueError):  # this machine may lack the zone
-        moment = moment.astimezone(ZoneInfo(row["timezone"]))
-    return f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+    return row[key] and in_zone(row[key], row["timezone"])

@@ -1,50 +1,62 @@
-"""What the buttons do. Each returns the page to show next."""
+"""What the buttons do. Each says what came of it, which may be nothing."""
 
 from __future__ import annotations
 
 from typing import Literal
 
+from werkzeug.exceptions import NotFound
+
+from iii_pgqueue.dashboard.notices import Outcome
 from iii_pgqueue.dashboard.request import RequestContext
-from iii_pgqueue.db import jobs, queues
+from iii_pgqueue.db import jobs, queues, schedules, topics
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.operations.wording import counted
 from iii_pgqueue.sync_async import run
 
-# A URL carries only the key, so that a link can't put words on the page.
-_NOTICES = {
-    "pause": "The queue is paused. Jobs that are running will finish.",
-    "resume": "The queue is resumed.",
-    "redrive": "Redrove {}.",
-    "discard": "Discarded {}.",
-    "cancel": "Cancelled {}.",
-}
+
+def switch(context: RequestContext, action: Literal["pause", "resume"]) -> Outcome:
+    queue = context.required("queue")
+    changed = run(queues.set_paused(context.pool, queue, action == "pause", context.actor))
+    return Outcome(action if changed else f"no-{action}")
 
 
-def notice(context: RequestContext) -> str | None:
-    words = _NOTICES.get(context.request.args.get("done", ""))
-    return words and words.format(counted(context.request.args.get("count", 0, int), "job"))
-
-
-def switch(context: RequestContext, action: Literal["pause", "resume"]) -> str:
-    queue = context.text("queue") or ""
-    run(queues.set_paused(context.pool, queue, action == "pause", context.actor))
-    if context.text("from") == "queue":
-        return context.url("queue", queue=queue, done=action)
-    return context.url(done=action)
-
-
-def resolve(context: RequestContext, action: Literal["redrive", "discard"]) -> str:
-    wanted = context.filter()
+def resolve(context: RequestContext, action: Literal["redrive", "discard"]) -> Outcome:
+    wanted = context.filter(acting=True)
     if all(value is None for value in wanted.values()):
         raise InvalidInput(f"say which dead letters to {action}")
     count = run(jobs.resolve_dead(context.pool, action, actor=context.actor, **wanted))
-    page = f"jobs/{wanted['ids'][0]}" if wanted["ids"] else "dead"
-    return context.url(page, done=action, count=count)
+    return Outcome(action, count) if count else Outcome(f"no-{action}")
 
 
-def cancel(context: RequestContext) -> str:
-    receipt = context.receipt("id")
+def cancel(context: RequestContext) -> Outcome:
+    context.expect("id", "running", filled=True)
+    receipt, even_running = context.receipt("id"), context.text("running") == "1"
     if receipt is None:
         raise InvalidInput("say which job to cancel")
-    done = run(jobs.cancel(context.pool, receipt, bool(context.text("running")), context.actor))
-    return context.url(f"jobs/{receipt}", done="cancel", count=int(done))
+    done = run(jobs.cancel(context.pool, receipt, even_running, context.actor))
+    details = context.reports.details(receipt, 1)
+    status = details and details["job"]["status"]
+    if done:
+        return Outcome("stop") if status == "running" else Outcome("cancel", 1)
+    if status is None:
+        raise NotFound(f"There is no job {receipt}. A finished one may have expired.")
+    if status == "running" and even_running:
+        return Outcome("late-stopping")
+    known = status in ("completed", "dead", "cancelled", "running")
+    return Outcome(f"late-{status if known else 'changed'}")
+
+
+def switch_schedule(context: RequestContext, action: Literal["pause", "resume"]) -> Outcome:
+    name = context.required("name")
+    changed = run(schedules.set_paused(context.pool, name, action == "pause", context.actor))
+    return Outcome(f"{action}-schedule" if changed else f"no-{action}-schedule")
+
+
+def run_schedule(context: RequestContext) -> Outcome:
+    made = run(schedules.run_now(context.pool, context.required("name"), context.actor))
+    return Outcome("run", made=made.receipt)
+
+
+def subscription(context: RequestContext, action: Literal["subscribe", "unsubscribe"]) -> Outcome:
+    which = context.required("topic"), context.required("function_id")
+    changed = run(topics.set_subscribed(context.pool, *which, action == "subscribe", context.actor))
+    return Outcome(action if changed else f"no-{action}")

@@ -27,8 +27,13 @@ def check(request: Request) -> None:
     # The token alone won't do: another port or subdomain can set our cookie.
     if site := request.headers.get("Sec-Fetch-Site"):
         ours = site == "same-origin"
+    elif request.origin is None or request.origin.partition("://")[2] == request.host:
+        ours = True
     else:
-        ours = request.origin is None or request.origin.partition("://")[2] == request.host
+        raise Forbidden(
+            f"That request came from {request.origin}, and was addressed to {request.host}. "
+            "If both are this dashboard, its proxy must pass on the Host header, with its port."
+        )
     given = request.form.get("csrf", "").encode()
     if not ours or not secrets.compare_digest(given, token(request).encode()):
         raise Forbidden("That request did not come from this dashboard. Reload, and try again.")

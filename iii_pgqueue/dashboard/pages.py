@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from datetime import UTC, datetime
+import re
 from typing import Any, TypeAlias
 
+from werkzeug import Response
 from werkzeug.exceptions import NotFound, abort
 from werkzeug.utils import redirect
 
-from iii_pgqueue.cron import Cron
 from iii_pgqueue.dashboard.charts import MINUTES, charts
 from iii_pgqueue.dashboard.request import RequestContext
 from iii_pgqueue.db import receipts
-from iii_pgqueue.db.jobs import STATUSES
 from iii_pgqueue.db.reports import Row
 from iii_pgqueue.errors import InvalidInput
-from iii_pgqueue.operations.explain import job_reasons, queue_troubles
+from iii_pgqueue.operations.explain import job_reasons, queue_troubles, worker_troubles
+from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.wording import quoted
 
 Context: TypeAlias = dict[str, Any]
 
 _PAGE = 50
-_WIDTH = 160
-_SEARCH_SECONDS = 0.3
+_CELL_WIDTH = 300
+_VALUE_WIDTH = 100_000
+_SEARCH_SECONDS = 0.4
+_KINDS_OF_ERROR = 100
+_JOBS_OF_A_WORKER = 20
+_SHORT_RECEIPT = re.compile(r"…?[-0-9a-fA-F]{8,31}")
 
 
 def queues(context: RequestContext) -> Context:
-    rows = context.read(context.reports.queues)
-    return _overview(context, rows, None)
+    return _overview(context, context.read(context.reports.queues), None)
 
 
 def queue(context: RequestContext) -> Context:
@@ -40,57 +42,113 @@ def queue(context: RequestContext) -> Context:
 
 
 def _overview(context: RequestContext, rows: list[Row], only: str | None) -> Context:
+    failures = {
+        each["queue"]: each
+        | {
+            "failing": is_failing(each),
+            "rate": failure_rate(each),
+            "error": told_apart([each["error"] or ""], _CELL_WIDTH)[0],
+        }
+        for each in context.read(context.reports.failures)
+        if only in (None, each["queue"])
+    }
+    failing = [name for name, each in failures.items() if each["failing"]]
+    troubles = {row["queue"]: queue_troubles(row) for row in rows}
     return {
-        "queues": rows,
-        "troubles": [(row["queue"], *each) for row in rows for each in queue_troubles(row).items()],
+        "queues": sorted(rows, key=lambda row: row["queue"] not in failing),
+        "failures": failures,
+        "troubles": {name: list(words.values()) for name, words in troubles.items() if words},
         "charts": charts(context.read(context.reports.history, MINUTES, only)),
     }
 
 
 def jobs(context: RequestContext) -> Context:
-    if receipt := context.receipt("id"):
+    if _SHORT_RECEIPT.fullmatch(short := context.args.get("id", "").strip()):
+        abort(redirect(context.url("jobs", q=short)))
+    if receipt := context.receipt("id") or _job_named(context):
         abort(redirect(context.url(f"jobs/{receipt}")))
-    wanted, before = context.filter(), context.receipt("before")
+    wanted, before = context.filter("before"), context.receipt("before")
     search = context.reports.search
-    page = context.read(search, wanted, _PAGE, before, width=_WIDTH, seconds=_SEARCH_SECONDS)
-    return {"page": page, "statuses": STATUSES, "cut_short": page.next and len(page.jobs) < _PAGE}
+    page = context.read(search, wanted, _PAGE, before, width=_CELL_WIDTH, seconds=_SEARCH_SECONDS)
+    return {
+        "page": page,
+        "cut_short": page.next is not None and len(page.jobs) < _PAGE,
+        "looked_back_to": page.next and receipts.made_at(page.next).isoformat(),
+    }
+
+
+def _job_named(context: RequestContext) -> str | None:
+    """The job whose receipt is the whole search. Any other UUID may be an id in a payload."""
+    try:
+        receipt = context.receipt("q") if context.args.keys() == {"q"} else None
+    except InvalidInput:
+        return None
+    return receipt if receipt and context.reports.value(receipt, "payload") else None
 
 
 def job(context: RequestContext, receipt: str) -> Context:
-    details = context.read(context.reports.details, receipts.parse(receipt))
+    if _SHORT_RECEIPT.fullmatch(receipt):
+        abort(redirect(context.url("jobs", q=receipt)))
+    details = context.read(context.reports.details, receipts.parse(receipt), _VALUE_WIDTH)
     if details is None:
         raise NotFound(f"There is no job {receipt}. A finished one may have expired.")
-    return details | {"reasons": job_reasons(details), "children": details["children"]["jobs"]}
+    return details | {"reasons": job_reasons(details), "width": _VALUE_WIDTH}
+
+
+def value(context: RequestContext, receipt: str, name: str) -> Context:
+    """One of a job's values by itself, however large."""
+    text = context.reports.value(receipts.parse(receipt), name)
+    if text is None:
+        raise NotFound(f"Job {receipt} has no {name}.")
+    abort(Response(text, mimetype="application/json"))
 
 
 def dead(context: RequestContext) -> Context:
-    found = context.read(context.reports.dead_groups, context.filter(), 100)
-    return {"groups": found["groups"], "total": found["jobs"]}
+    found = context.read(context.reports.dead_groups, context.filter(), _KINDS_OF_ERROR)
+    texts = told_apart([group["error"] or "" for group in found["groups"]], _CELL_WIDTH)
+    groups = [group | {"short": text} for group, text in zip(found["groups"], texts, strict=True)]
+    return found | {"groups": groups}
 
 
 def confirm(context: RequestContext, action: str) -> Context:
-    count, wanted = context.reports.dead_count(context.filter())
-    return {"action": action, "count": count, "until": wanted["until"]}
+    given = context.filter(acting=True)
+    count, wanted = context.reports.dead_count(given)
+    groups = context.reports.dead_groups(given, 1)["groups"] if given["cause"] else []
+    return {
+        "action": action,
+        "count": count,
+        "until": wanted["until"],
+        "cause": groups[0]["error"] if groups else None,
+        "back": context.request.args.get("back", "dead"),
+        "back_url": context.back() if "back" in context.request.args else context.url("dead"),
+    }
 
 
 def workers(context: RequestContext) -> Context:
-    return {"workers": context.read(context.reports.workers)}
+    rows = context.read(context.reports.workers)
+    jobs: dict[int, list[Row]] = {row["id"]: [] for row in rows}
+    if any(row["claimed"] for row in rows):
+        for job in context.read(context.reports.running, _JOBS_OF_A_WORKER):
+            jobs.setdefault(job["worker"], []).append(job)
+    return {
+        "workers": [row | {"jobs": jobs[row["id"]], "said": worker_troubles(row)} for row in rows]
+    }
 
 
 def schedules(context: RequestContext) -> Context:
-    rows = context.read(context.reports.schedules)
-    return {"schedules": [row | {"next_tick": _next_tick(row)} for row in rows]}
+    context.expect("prefix", "show", "after")
+    prefix, after, troubled = context.text("prefix"), context.text("after"), "show" in context.args
+    read = context.reports.schedules
+    rows = context.read(read, _PAGE + 1, prefix=prefix, after=after, troubled=troubled)
+    return {"schedules": rows[:_PAGE], "more": len(rows) > _PAGE}
 
 
-def _next_tick(schedule: Row) -> str | None:
-    """The row doesn't say whose dialect its expression is in, so the two must agree."""
-    ticks = set()
-    for dialect in Cron, Cron.from_iii:
-        with suppress(InvalidInput):
-            ticks.add(dialect(schedule["cron"], schedule["timezone"]).after(datetime.now(UTC)))
-    tick = ticks.pop() if schedule["active"] and len(ticks) == 1 else None
-    return tick.isoformat() if tick else None
+def topics(context: RequestContext) -> Context:
+    return {"subscriptions": context.read(context.reports.subscriptions)}
 
 
 def audit(context: RequestContext) -> Context:
-    return context.read(context.reports.audit, _PAGE, before=context.number("before"))
+    context.expect("actor", "action", "queue", "job", "before")
+    wanted = {name: context.text(name) for name in ("actor", "action", "queue")}
+    job, before = context.receipt("job"), context.number("before")
+    return context.read(context.reports.audit, _PAGE, job=job, before=before, **wanted)

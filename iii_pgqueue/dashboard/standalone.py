@@ -8,6 +8,7 @@ from hmac import compare_digest
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from werkzeug import Request, Response
+from werkzeug.middleware.proxy_fix import ProxyFix
 
 from iii_pgqueue.dashboard.app import Dashboard
 from iii_pgqueue.db.call import os_user
@@ -20,8 +21,13 @@ class Standalone:
         """`credential` is `USER:PASSWORD`. Without one, serve this only on loopback."""
         self._dashboard = dashboard
         self._credential = credential
+        # These two headers change only the links and the cookie of whoever sent them.
+        self._app = ProxyFix(self._serve, x_for=0, x_proto=1, x_prefix=1)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        return self._app(environ, start_response)
+
+    def _serve(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         return self._respond(Request(environ))(environ, start_response)
 
     def _respond(self, request: Request) -> Response:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from iii_pgqueue import codec
-from iii_pgqueue.db import schedules
+from iii_pgqueue.db import schedules, topics
 from iii_pgqueue.db.call import Call, Executor, ask
 from iii_pgqueue.db.jobs import Filter, encode_filter
 from iii_pgqueue.sync_async import run
@@ -53,8 +53,11 @@ class Reports:
     def processes(self, supervisor: str) -> int:
         return int(self._ask("_report_processes", supervisor))
 
-    def schedules(self) -> list[Row]:
-        return list(run(schedules.page(self._target, 1000, width=0)))
+    def schedules(self, limit: int, **wanted: Unpack[schedules.Filter]) -> list[Row]:
+        return run(schedules.page(self._target, limit, width=0, **wanted))
+
+    def subscriptions(self) -> list[Row]:
+        return run(topics.listing(self._target))
 
     def history(self, minutes: int, queue: str | None = None) -> Row:
         return dict(self._ask("_report_history", minutes, queue))

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _REST = 50
 _SHORTEST_SECONDS = 1.0
 _LONGEST_SECONDS = 120.0
-_ENTRIES = 32
+_ENTRIES = 64
 
 
 @dataclass
@@ -25,6 +25,7 @@ class _Entry:
     value: Any = None
     began: float = -math.inf
     expires: float = -math.inf
+    took: float = 0.1
 
 
 class Cache:
@@ -45,6 +46,7 @@ class Cache:
                 began = time.monotonic()
                 entry.value, entry.began = read(), began
                 now = time.monotonic()
-                rest = min(max((now - began) * _REST, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-                entry.expires = now + rest
+                # One slow reading may have met an outage. It is costly only if the last was too.
+                cost, entry.took = min(entry.took, now - began), now - began
+                entry.expires = now + min(max(cost * _REST, _SHORTEST_SECONDS), _LONGEST_SECONDS)
             return entry.value, time.monotonic() - entry.began

@@ -1,13 +1,18 @@
 import uuid
 
 import pytest
-from operating import Cli
+from operating import Cli, visitor
 
 
 @pytest.fixture
 def cli(database_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Cli(database_url)
+
+
+@pytest.fixture
+def web(database_url):
+    return visitor(database_url)
 
 
 @pytest.fixture

@@ -7,8 +7,11 @@ import socket
 from http.client import HTTPConnection
 
 from click.testing import CliRunner
+from werkzeug.test import Client
 
 from iii_pgqueue.cli import main
+from iii_pgqueue.dashboard import Dashboard, Standalone
+from iii_pgqueue.db.pool import Pool
 from support import III_PG, eventually
 
 HOSTILE = "<img src=x onerror=alert(1)> [bold red]x[/] \x1b[2J\x9b\u202e"
@@ -75,3 +78,23 @@ def forms(page):
     """The target and the fields of each button of a page."""
     found = re.findall(r'method="post" action="(.*?)".*?value="(\w+)"><button.*?>(.*?)<', page)
     return {label: (html.unescape(action), {"csrf": token}) for action, token, label in found}
+
+
+def visitor(url, credential=None, **options):
+    pool = Pool(url)
+    return Client(Standalone(Dashboard(lambda: pool, **options), credential))
+
+
+def press(web, page, label, **options):
+    action, data = forms(web.get(page, **options).text)[label]
+    return web.post(action, data=data, follow_redirects=True, **options)
+
+
+def links(page):
+    return {html.unescape(href) for href in re.findall(r'(?:href|src)="(.*?)"', page)}
+
+
+def words(response):
+    """What a page says, below its header."""
+    main = response.text.partition("<main>")[2]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", main.replace("</td>", " "))).split())

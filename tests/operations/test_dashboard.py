@@ -1,39 +1,17 @@
 """The dashboard over HTTP, by itself."""
 
-import html
 import re
 import time
 from base64 import b64encode
 
 import pytest
-from operating import HOSTILE, add_history, fetch, forms, serve_dashboard
-from werkzeug.test import Client
+from operating import HOSTILE, add_history, fetch, forms, links, press, serve_dashboard, visitor
 
-from iii_pgqueue.dashboard import Dashboard, Standalone
 from iii_pgqueue.db.call import os_user
 from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.db.reports import Reports
 from iii_pgqueue.operations.cache import Cache
 from support import eventually
-
-
-def visitor(url, credential=None, **options):
-    pool = Pool(url)
-    return Client(Standalone(Dashboard(lambda: pool, **options), credential))
-
-
-@pytest.fixture
-def web(database_url):
-    return visitor(database_url)
-
-
-def press(web, page, label, **options):
-    action, data = forms(web.get(page, **options).text)[label]
-    return web.post(action, data=data, follow_redirects=True, **options)
-
-
-def links(page):
-    return {html.unescape(href) for href in re.findall(r'(?:href|src)="(.*?)"', page)}
 
 
 def test_every_link_leads_to_a_page_where_users_text_is_text(web, iii, db, kill):
@@ -43,6 +21,7 @@ def test_every_link_leads_to_a_page_where_users_text_is_text(web, iii, db, kill)
     db.declare(**{queue: {"type": "fifo", "on_dead_letter": "hold", "priority_field": "<img>"}})
     db.rows("""select iii.enqueue('default', %s, '{"n": 1e5000}')""", HOSTILE)
     iii.schedule(HOSTILE, "@daily", "fail")
+    iii.subscribe(HOSTILE, "fail")
     iii.start()
     eventually(lambda: "Next tick" in web.get("/schedules").text)
 
@@ -51,11 +30,15 @@ def test_every_link_leads_to_a_page_where_users_text_is_text(web, iii, db, kill)
         response = web.get(path := unseen.pop())
         assert response.status_code == 200, path
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+        if response.is_json:  # a value by itself, which a browser may not take for HTML
+            assert response.headers["X-Content-Type-Options"] == "nosniff"
+            pages[path] = ""
+            continue
         assert not re.search("<img src=x|<img>|\x1b|\u202e", response.text), path
         pages[path] = response.text
         unseen |= links(response.text) - set(pages)
     assert all(path.startswith("/") for path in pages)
-    for path in ("/", "/jobs", "/dead", "/schedules"):
+    for path in ("/", "/jobs", "/dead", "/schedules", "/topics"):
         assert "&lt;img src=x onerror=alert(1)&gt;" in pages[path]
     assert any("0" * 5000 in page for page in pages.values())
 
@@ -96,7 +79,7 @@ def test_an_action_must_come_from_the_dashboard(web, db):
         visitor(db.url).post(action, data=data),
     ]
     assert [response.status_code for response in refused] == [403] * 5
-    assert web.get(action).status_code == 405
+    assert "Nothing was done" in web.get(action, follow_redirects=True).text
     assert not db.value("select paused from iii.queues")
     assert web.post(action, data=data, headers={"Origin": "http://localhost"}).status_code == 303
 
@@ -138,6 +121,10 @@ def test_jobs_are_paged_and_found(web, iii):
         ("/dead?queue=nope", 400, "is not declared"),
         ("/queue?queue=nope", 404, "There is no queue"),
         ("/audit?before=x", 400, "whole number"),
+        ("/jobs?queu=mail", 400, "no filter &#34;queu"),
+        ("/jobs?queue=default&queue=mail", 400, "given twice"),
+        ('/jobs?q={"order":', 400, "must be JSON"),
+        ("/pause?back=//example.com", 400, "a page of this dashboard"),
         ("/app.py", 404, "Not found"),
     ],
 )

@@ -1,127 +1,171 @@
-"""The dashboard in Django and Flask, mounted as its page in the docs says."""
+"""The dashboard in Django and Flask, mounted and proxied as its page in the docs says."""
 
+import re
 import subprocess
 import sys
 
+import hosts
 import pytest
 from django.db.backends.postgresql.features import DatabaseFeatures
-from flask import Flask, redirect
-from operating import forms
-from psycopg.conninfo import conninfo_to_dict
+from flask import Flask, redirect, render_template_string
+from operating import forms, free_port, press, serve_dashboard
 
-from iii_pgqueue import ConfigError
+from iii_pgqueue import ConfigError, InvalidInput
 from iii_pgqueue.contrib.flask import init_app
-from iii_pgqueue.dashboard.flask import mount
-from support import ROOT, doc_blocks
-
-IN_DJANGO, IN_FLASK = doc_blocks("dashboard.md", "python")
-
-# Django's settings are global, so it gets a process of its own.
-DJANGO_VISITS = """
-import asyncio, django
-from django.conf import settings
-
-settings.configure(
-    SECRET_KEY="test",
-    ALLOWED_HOSTS=["testserver"],
-    ROOT_URLCONF="urls",
-    DATABASES={"default": DATABASE},
-    INSTALLED_APPS=[
-        "django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions",
-        "iii_pgqueue.contrib.django",
-    ],
-    MIDDLEWARE=[
-        "django.contrib.sessions.middleware.SessionMiddleware",
-        "django.middleware.common.CommonMiddleware",
-        "django.middleware.csrf.CsrfViewMiddleware",
-        "django.contrib.auth.middleware.AuthenticationMiddleware",
-    ],
-)
-django.setup()
-
-from django.contrib.auth.models import User
-from django.core.management import call_command
-from django.test import AsyncClient, Client
-from django.urls import reverse
-from operating import forms
-
-call_command("migrate", verbosity=0)
-web = Client(enforce_csrf_checks=True)
-assert web.get(reverse("iii:dashboard")).url == "/accounts/login/?next=/iii/"
-web.force_login(User.objects.create_user("customer"))
-assert web.get("/iii/").status_code == web.post("/iii/pause?queue=default").status_code == 403
-
-web.force_login(User.objects.create_user("staffer", is_staff=True))
-assert web.get("/iii/style.css")["Content-Type"].startswith("text/css")
-action, data = forms(web.get("/iii/").text)["Pause"]
-assert web.post(action).status_code == 403
-assert "The queue is paused" in web.post(action, data, follow=True).text
+from iii_pgqueue.dashboard.flask import Operator, mount
 
 
-async def under_asgi():
-    client = AsyncClient(enforce_csrf_checks=True)
-    client.cookies = web.cookies
-    action, data = forms((await client.get("/iii/queue?queue=default")).text)["Resume"]
-    assert (await client.post(action, data)).url.startswith("/iii/queue?queue=default")
+def check_through_the_proxy(web, db):
+    """User 7 may operate."""
+    page = web.get("/ops/login?user=7", follow_redirects=True)
+    assert page.url.path == "/ops/iii/"
+    assert re.search(r"iii_csrf=.*Path=/ops/iii/.*Secure|Secure.*Path=/ops/iii/", cookie(page))
+    for link in set(re.findall(r'(?:href|src)="([^"?]*)"', page.text)):
+        assert link.startswith("/ops/iii/")
+        assert web.get(link).status_code == 200, link
+    assert web.get("/ops/iii", follow_redirects=True).url == page.url
+
+    action, data = forms(page.text)["Pause"]
+    assert web.post(action).status_code == 403
+    assert "The queue is paused" in press(web, "/ops/iii/", "Pause").text
+    assert db.value("select actor from iii.audit_log order by at desc limit 1") == "7"
+
+    read_only = web.get("/ops/ro/")
+    assert (read_only.status_code, forms(read_only.text)) == (200, {})
+    token = {"csrf": re.search(r"iii_csrf=(\w+)", cookie(read_only))[1]}
+    assert "read-only" in web.post("/ops/ro/resume?queue=default", data=token).text
+
+    # The session ends before a button is pressed, and the login page sends the user on.
+    action, data = forms(web.get("/ops/iii/queue?queue=default").text)["Resume"]
+    for name in ("session", "sessionid"):
+        web.cookies.delete(name)
+    login = web.post(action, data=data).headers["Location"]
+    assert login.startswith("/ops/login?next=")
+    page = web.get(f"{login}&user=7", follow_redirects=True)
+    assert (page.url.path, page.url.params["queue"]) == ("/ops/iii/queue", "default")
+    assert "Nothing was done" in page.text
+    assert "The queue is resumed" in press(web, page.url, "Resume").text
 
 
-asyncio.run(under_asgi())
-"""
+def cookie(response):
+    return response.headers["Set-Cookie"]
 
 
-def test_django_lets_in_only_staff(project, db):
+def check_on_the_wire(port, web):
+    ours = (each for each in web.cookies.jar if each.path != "/ops/ro/")
+    cookies = {"Cookie": "; ".join(f"{each.name}={each.value}" for each in ours)}
+    form = cookies | {"Content-Type": "application/x-www-form-urlencoded"}
+    token = f"csrf={web.cookies.get('iii_csrf', path='/ops/iii/')}"
+    status, headers, body = hosts.on_the_wire(port, "POST /iii/resume?queue=default", form, token)
+    assert (status, int(headers["content-length"])) == (303, len(body))
+
+    status, headers, body = hosts.on_the_wire(port, "GET /iii/style.css", cookies)
+    assert (status, int(headers["content-length"])) == (200, len(body))
+    known = cookies | {"If-None-Match": headers["etag"]}
+    status, headers, body = hosts.on_the_wire(port, "GET /iii/style.css", known)
+    assert (status, headers.get("content-length", "0"), body) == (304, "0", b"")
+    status, headers, _ = hosts.on_the_wire(port, "POST /iii/jobs", form, token)
+    assert (status, "GET" in headers["allow"]) == (405, True)
+
+
+@pytest.fixture
+def django_project(project, db):
     major = int(db.value("show server_version_num")) // 10_000
     if (major,) < DatabaseFeatures.minimum_database_version:
         pytest.skip("this Django does not support so old a PostgreSQL")
-    address = conninfo_to_dict(db.url)
-    database = {
-        "ENGINE": "django.db.backends.postgresql",
-        "NAME": address.pop("dbname"),
-        **{key.upper(): value for key, value in address.items()},
-    }
-    (project.folder / "urls.py").write_text(IN_DJANGO)
-    done = subprocess.run(
-        [sys.executable, "-c", f"DATABASE = {database!r}\n{DJANGO_VISITS}"],
-        cwd=project.folder,
-        env=project.env | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/operations"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    log = db.rows("select action, actor from iii.audit_log where action <> 'configure' order by at")
-    assert log == [("pause", "staffer"), ("resume", "staffer")]
+    hosts.write_django(project, db.url)
+    command = [sys.executable, "prepare.py"]
+    done = subprocess.run(command, cwd=project.folder, env=project.env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return project
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
+def test_django_behind_a_proxy(server, django_project, db, cluster):
+    options = ["--root-path", "/ops"] if server == "uvicorn" else []
+    process = hosts.serve(django_project, server, port := free_port(), *options)
+    web = hosts.behind_nginx(django_project, port, free_port())
+    check_through_the_proxy(web, db)
+    check_on_the_wire(port, web)
+
+    action, data = forms(web.get("/ops/iii/").text)["Pause"]
+    for user, (sees, acts) in {1: (403, 403), 2: (200, 403), 9: (200, 303)}.items():
+        page = web.get(f"/ops/login?user={user}", follow_redirects=True)
+        assert (page.status_code, web.post(action, data=data).status_code) == (sees, acts)
+        assert bool(forms(page.text)) == (acts == 303)
+    assert "Traceback" not in process.log.read_text()
+
+    name = db.value("select current_database()")
+    admin = type(db)(cluster.url)
+    admin.rows(f"alter database {name} allow_connections false")
+    outage = web.get("/ops/iii/")
+    assert (outage.status_code, web.get("/ops/iii/live.js").status_code) == (503, 200)
+    assert "comes back by itself" in outage.text
+    assert name not in outage.text
+    admin.rows(f"alter database {name} allow_connections true")
+    assert web.get("/ops/iii/").status_code == 200
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
+def test_flask_behind_a_proxy(server, project, db):
+    hosts.write(project, hosts.FLASK)
+    process = hosts.serve(project, server, port := free_port())
+    web = hosts.behind_nginx(project, port, free_port())
+    for path in ("/ops/iii/", "/ops/iii/jobs", "/ops/iii/style.css"):
+        assert web.get(path).status_code == 302
+    check_through_the_proxy(web, db)
+    check_on_the_wire(port, web)
+    assert "Traceback" not in process.log.read_text()
+
+
+def test_the_command_behind_a_proxy(project, db):
+    port = serve_dashboard(project, III_DASHBOARD_AUTH="ops:secret")
+    web = hosts.behind_nginx(project, port, free_port())
+    assert web.get("/ops/").status_code == 401
+    web.auth = ("ops", "secret")
+    assert "Secure" in cookie(web.get("/ops/jobs"))
+    done = press(web, "/ops/", "Pause")
+    assert (done.url.path, "The queue is paused" in done.text) == ("/ops/", True)
 
 
 @pytest.fixture
 def app(iii):
     app = Flask(__name__)
-    app.secret_key = "test"
     init_app(iii, app)
     return app
 
 
-def test_flask_lets_in_whom_the_host_names(app, db):
-    exec(IN_FLASK, {"app": app})
-    web = app.test_client()
-    for path in ("/iii/", "/iii/jobs", "/iii/style.css"):
-        assert web.get(path).status_code == 403
-    with web.session_transaction() as session:
-        session.update(user="admin", is_admin=True)
-    action, data = forms(web.get("/iii", follow_redirects=True).text)["Pause"]
-    assert web.post(action).status_code == 403
-    assert "The queue is paused" in web.post(action, data=data, follow_redirects=True).text
-    assert db.value("select actor from iii.audit_log") == "admin"
-    assert 'href="/shop/iii/jobs"' in web.get("/iii/", base_url="http://localhost/shop").text
-
-
-def test_flask_takes_no_other_answer_for_consent(app):
-    answers = [redirect("/login"), ("denied", 401), "", False]
+def test_flask_takes_nothing_that_a_view_returns_for_consent(app, caplog):
+    with app.app_context():
+        login_page = render_template_string("<form>{{ words }}</form>", words="Log in")
+    refusals = [
+        *((each, 403) for each in (login_page, "Unauthorized", b"no", {"error": 1}, ["no"])),
+        *((each, 403) for each in ("", None, False, True, 401, iter(["no"]))),
+        (redirect("/login"), 302),
+        (("denied", 401), 401),
+    ]
+    answers = [answer for answer, _ in refusals]
     mount(app, authorize=lambda: answers.pop(0))
-    assert [app.test_client().get("/iii/").status_code for _ in range(4)] == [302, 403, 403, 403]
+    responses = [app.test_client().get("/iii/") for _ in refusals]
+    assert [each.status_code for each in responses] == [status for _, status in refusals]
+    assert responses[0].text == login_page
+    assert not any("iii-pgqueue" in each.text for each in responses)
+    assert "to admit, Operator(name)" in caplog.text
 
 
-def test_flask_needs_a_check_and_a_client(app):
+def test_flask_may_admit_a_user_only_to_look(app):
+    mount(app, authorize=lambda: Operator("support", read_only=True))
+    page = app.test_client().get("/iii/")
+    assert (page.status_code, forms(page.text)) == (200, {})
+
+
+def test_flask_refuses_a_mistake_in_the_set_up(app):
     with pytest.raises(ConfigError, match="authorize must be a function"):
         mount(app, authorize=None)
     with pytest.raises(ConfigError, match="init_app"):
         mount(Flask(__name__), authorize=lambda: None)
+    with pytest.raises(InvalidInput, match="Operator's name"):
+        Operator(None)
+    mount(app, authorize=lambda: None)
+    with pytest.raises(ConfigError, match="already mounted"):
+        mount(app, authorize=lambda: None, url_prefix="/iii/")

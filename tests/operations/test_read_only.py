@@ -44,7 +44,7 @@ def test_a_reader_sees_everything_and_changes_nothing(reader, request, history, 
 
     pool = Pool(url)
     web = Client(Standalone(Dashboard(lambda: pool)))
-    for page in ("", "jobs", f"jobs/{dead}", "dead", "workers", "schedules", "audit"):
+    for page in ("", "jobs", f"jobs/{dead}", "dead", "workers", "schedules", "topics", "audit"):
         response = web.get(f"/{page}")
         assert (response.status_code, forms(response.text)) == (200, {})
         assert "read-only" in response.text
