@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import json
 import shutil
@@ -109,7 +111,11 @@ def producer_for(target: Target) -> Client:
     """A client on the target's database, with the application's `on_enqueue` hooks."""
     client = Client(target.url)
     click.get_current_context().call_on_close(client.shutdown)
-    if target.client is not None:
+    if target.client is None:
+        # Scripts run this in a loop, and collecting every module at exit is much of its time.
+        # No application is loaded, so nothing waits to be finalised.
+        atexit.register(gc.freeze)
+    else:
         client.internals.registry.on_enqueue = target.client.internals.registry.on_enqueue
     return client
 
