@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Self
+
+translators: list[Callable[[str], str]] = []
+"""A framework adds one, to name its own commands and settings in place of `iii-pg`'s."""
+
+
+def in_users_terms(advice: str) -> str:
+    for translate in translators:
+        advice = translate(advice)
+    return advice
 
 
 class IIIError(Exception):
     """The base of every error of ours. Its message names the cause and shows no password."""
+
+    def __str__(self) -> str:
+        return in_users_terms(super().__str__())
 
 
 class ConfigError(IIIError):

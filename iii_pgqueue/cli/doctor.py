@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import click
 
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.output import COLOURS, json_option, print_json, say
+from iii_pgqueue.errors import in_users_terms
 from iii_pgqueue.operations.doctor import examine
 from iii_pgqueue.operations.wording import counted
 
@@ -20,7 +21,10 @@ def command(target: Target, as_json: bool) -> None:
 
     It exits with 1 if there is a problem, which is whatever stops jobs from running.
     """
-    findings = list(examine(target.url, target.config_source))
+    findings = [
+        replace(each, advice=each.advice and in_users_terms(each.advice))
+        for each in examine(target.url, target.config_source)
+    ]
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:

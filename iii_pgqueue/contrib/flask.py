@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from iii_pgqueue.attempt import Attempt, Transaction, current
 from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.registry import integration_of
 from iii_pgqueue.client.client import Client
-from iii_pgqueue.contrib import run_command
+from iii_pgqueue.contrib import run_command, translate_advice, with_command
 from iii_pgqueue.contrib.sqlalchemy.engine import EngineTransaction, address_of
 from iii_pgqueue.contrib.sqlalchemy.sessions import JobSession, Sessions, begun_by_hand, is_undoable
 from iii_pgqueue.contrib.sqlalchemy.statements import Writes
@@ -41,6 +42,7 @@ def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
         integration = iii.internals.registry.integration = _FlaskIntegration()
     integration.latest, integration.databases[app] = app, database
     app.extensions["iii"] = iii
+    translate_advice(_translate)
 
     @app.cli.command(
         "iii", add_help_option=False, context_settings={"ignore_unknown_options": True}
@@ -53,6 +55,16 @@ def init_app(iii: Client, app: Flask, db: SQLAlchemy | None = None) -> None:
             for engine in db.engines.values():
                 engine.dispose()  # or the worker processes would share its sockets
         run_command(iii, arguments, "flask iii")
+
+
+def _translate(advice: str) -> str:
+    # A worker's own threads have no app context, but the `flask` command marks its process.
+    in_app = has_app_context() and "iii" in current_app.extensions
+    return (
+        with_command(advice, "flask iii")
+        if in_app or "FLASK_RUN_FROM_CLI" in os.environ
+        else advice
+    )
 
 
 class _Database:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -20,8 +20,8 @@ class Borrowed:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        kind: type = type(connection)
-        self._adapter = _adapter_for(kind)
+        # Not `type()`: a transparent proxy, such as werkzeug's, gives the class of what it wraps.
+        self._adapter = _adapter_for(connection.__class__)
 
     def call(self, call: Call) -> Op[str | None]:
         try:
@@ -37,8 +37,7 @@ class Borrowed:
 
 def unwrap(connection: Any) -> tuple[object, Any]:
     """A framework's connection object, and the psycopg or psycopg2 connection beneath it."""
-    kind: type = type(connection)
-    return _adapter_for(kind).unwrap(connection)
+    return _adapter_for(connection.__class__).unwrap(connection)
 
 
 class _Adapter:
@@ -60,7 +59,9 @@ class _Adapter:
 class _Driver(_Adapter):
     @staticmethod
     def unwrap(connection: Any) -> tuple[object, Any]:
-        return connection, connection
+        # A proxy may stand for nothing in a job's context, but a cursor knows the real one.
+        with closing(connection.cursor()) as cursor:
+            return cursor.connection, cursor.connection
 
 
 class _Psycopg(_Driver):
@@ -68,7 +69,7 @@ class _Psycopg(_Driver):
         # Not `connection.cursor()`, whose factory may want other placeholders.
         cursor = psycopg.RawCursor(self.connection, row_factory=tuple_row)
         cursor.execute(self.call.sql("${}").encode(), self.call.arguments, prepare=False)
-        return next(cursor)[0]
+        return cursor.fetchall()[0][0]
 
 
 class _AsyncPsycopg(_Adapter):
@@ -112,7 +113,7 @@ class _SQLAlchemy(_Adapter):
 
 class _AsyncSQLAlchemy(_Adapter):
     async def run_async(self) -> Any:
-        source = self.connection() if callable(self.connection) else self.connection
+        source = self.connection if hasattr(self.connection, "run_sync") else self.connection()
         return await source.run_sync(_through_sqlalchemy, self.call)
 
 

@@ -220,6 +220,27 @@ def test_djangos_test_cases_never_touch_the_development_database(idle_site, clus
     assert "\nOK\n" in output and "Ran 0" not in output
 
 
+@needs_tasks
+def test_a_task_that_no_worker_could_import_is_refused(idle_site):
+    script = (
+        "import django\ndjango.setup()\nfrom django.tasks import task\n"
+        "@task\ndef lost(): pass\nlost.enqueue()\n"
+    )
+    (idle_site.folder / "script.py").write_text(script)
+    output = run(idle_site, MANAGE[0], "script.py", status=1, DJANGO_SETTINGS_MODULE="settings")
+    assert "could not import the task __main__.lost" in output
+    assert not idle_site.db.count("iii.job_status")
+
+
+def test_advice_names_djangos_commands_and_settings(idle_site):
+    idle_site.enqueue("create", "a")
+    output = idle_site.manage("iii", "doctor", status=1)
+    output += idle_site.manage("iii", "enqueue", "missing", "create", status=1)
+    assert "`manage.py iii worker -q once`" in output
+    assert 'add it to III["CONFIG"] in the settings and run manage.py migrate' in output
+    assert "iii-pg " not in output
+
+
 def test_the_command_passes_its_arguments_on(idle_site):
     assert "--burst" in idle_site.manage("iii", "worker", "--help", "--settings=settings")
     assert "up to date" in idle_site.manage("iii", "migrate", "--check")

@@ -16,6 +16,8 @@ from psycopg.rows import dict_row
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import scoped_session, sessionmaker
+from werkzeug.local import LocalProxy
+from wrapt import ObjectProxy  # what OpenTelemetry's instrumentation wraps a connection in
 
 from iii_pgqueue import InvalidInput, SchemaError, UnknownQueue
 from iii_pgqueue.testing import drain, enqueued
@@ -40,6 +42,10 @@ def django(url):
     return connection
 
 
+def proxy(connection):
+    return LocalProxy(lambda: connection)
+
+
 PLAIN = {
     "psycopg": psycopg.connect,
     "psycopg-dicts": lambda url: psycopg.connect(
@@ -54,11 +60,16 @@ PLAIN = {
     "session": lambda url: sessionmaker(engine("psycopg", url))(),
     "scoped_session": lambda url: scoped_session(sessionmaker(engine("psycopg2", url))),
     "django": django,
+    "werkzeug-proxy": lambda url: proxy(psycopg.connect(url)),
+    "werkzeug-proxy-session": lambda url: proxy(sessionmaker(engine("psycopg", url))()),
+    "traced-psycopg": lambda url: ObjectProxy(psycopg.connect(url)),
+    "traced-psycopg2": lambda url: ObjectProxy(psycopg2.connect(url)),
 }
 ASYNC = {
     "async-psycopg": psycopg.AsyncConnection.connect,
     "async-sqlalchemy": lambda url: async_engine("psycopg", url).connect(),
     "async-session": lambda url: async_sessionmaker(async_engine("asyncpg", url))(),
+    "async-proxy": lambda url: proxy(async_sessionmaker(async_engine("psycopg", url))()),
     "async_scoped_session": lambda url: async_scoped_session(
         async_sessionmaker(async_engine("asyncpg", url)), lambda: 0
     ),
@@ -83,7 +94,8 @@ class Caller:
         async def wait():
             return await value
 
-        return self._runner.run(wait()) if inspect.isawaitable(value) else value
+        awaitable = type(value) is not LocalProxy and inspect.isawaitable(value)
+        return self._runner.run(wait()) if awaitable else value
 
 
 @pytest.fixture

@@ -377,6 +377,7 @@ def test_commands_find_a_factory_and_share_no_connection_with_it(project, db):
         receipt = db.value("select iii.enqueue('default', 'who', null)")
         run(project, *command, "--burst")
         assert db.value("select result from iii.job_status where id = %s", receipt) == expected
+    assert "run flask iii migrate" in run(project, *FLASK, "iii", "enqueue", "no", "who", status=1)
     assert "literal" in run(project, *III_PG, "worker", "app:create_app(os.name)", status=1)
 
 

@@ -15,6 +15,7 @@ from django.db.models.signals import pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from iii_pgqueue.config import load_config
+from iii_pgqueue.contrib import translate_advice
 from iii_pgqueue.contrib.django import conf, iii
 from iii_pgqueue.db import topics
 from iii_pgqueue.errors import IIIError, NewerSchema, SchemaError
@@ -29,6 +30,7 @@ class IIIConfig(AppConfig):
     def ready(self) -> None:
         _configure(setting="III")
         setting_changed.connect(_configure)
+        translate_advice(conf.translate)
         checks.register(conf.check, "iii")
         # Before the project's migrations, which may enqueue or create triggers that do.
         pre_migrate.connect(_install, sender=self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import IsolationLevel
 
 from iii_pgqueue.config import ConfigSource, find_file, load_config
+from iii_pgqueue.contrib import with_command
 from iii_pgqueue.errors import ConfigError
 
 _KEYS = ("DATABASE", "CONFIG")
@@ -34,6 +36,19 @@ def config() -> ConfigSource:
         # `manage.py` may be run from any folder.
         return find_file(Path(getattr(settings, "BASE_DIR")))  # noqa: B009
     return source
+
+
+def translate(advice: str) -> str:
+    """Advice in the commands and settings that a Django project has."""
+    if "iii-pg " not in advice:
+        return advice
+    if (source := config()) is not None:
+        mapping = isinstance(source, Mapping)
+        place = 'III["CONFIG"] in the settings' if mapping else str(source)
+        advice = advice.replace("add it to iii-config.yaml", f"add it to {place}")
+        advice = advice.replace("applies the file", f"applies {place}")
+    advice = re.sub(r"iii-pg migrate(?! -)", "manage.py migrate", advice)
+    return with_command(advice, "manage.py iii")
 
 
 def check(**_: object) -> list[checks.CheckMessage]:

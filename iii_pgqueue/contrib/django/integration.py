@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
-from django.db import Error, connections
+from django.apps import apps
+from django.db import connections
 from django.db.utils import load_backend
 from django.http import HttpRequest
 from django.utils.connection import ConnectionProxy
+from django.utils.module_loading import module_has_submodule
 
 from iii_pgqueue.attempt import Attempt, current
 from iii_pgqueue.attempt.integration import Integration
-from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.contrib import conninfo
-from iii_pgqueue.contrib.django import conf
-from iii_pgqueue.contrib.django.wrappers import JobWrapper, WaitingWrapper
-from iii_pgqueue.errors import ConfigError, TransactionError
-from iii_pgqueue.sync_async import Await, Op, in_event_loop, run_async
-
-AfterAttempt = Callable[[BaseException | None], object]
-
-after_attempt: ContextVar[list[AfterAttempt]] = ContextVar("iii_sequels")
-"""Called with the attempt's error, if any, once its transaction is over."""
-
-_CLEAN_UP_SECONDS = 5.0
+from iii_pgqueue.contrib.django import attempts, conf
+from iii_pgqueue.errors import ConfigError
+from iii_pgqueue.sync_async import Op, in_event_loop
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -42,7 +30,20 @@ log = logging.getLogger("iii_pgqueue.worker")
 class DjangoIntegration(Integration):
     def __init__(self) -> None:
         self._url: tuple[list[Any] | None, str] = None, ""
-        self._thread = threading.local()
+        self._loaded = False
+
+    def load_handlers(self) -> None:
+        """Import each app's `tasks`. Not at start-up, since another queue's may query on import."""
+        if self._loaded:
+            return
+        for app in apps.get_app_configs():
+            if module_has_submodule(app.module, "tasks"):
+                try:
+                    import_module(f"{app.name}.tasks")
+                except ModuleNotFoundError as error:
+                    # A reusable app's, for a queue that this project has not installed.
+                    log.warning("%s.tasks is not loaded: %s", app.name, error)
+        self._loaded = True
 
     def in_request(self) -> bool:
         # Django keeps the request nowhere but in its callers' arguments. A module that the first
@@ -72,94 +73,18 @@ class DjangoIntegration(Integration):
             return None
         # In a job, only an `atomic()` that is apart from the job's transaction is joined.
         connection = connections[conf.alias()]
-        if isinstance(connection, JobWrapper):
+        if getattr(connection, "joined", None) is not None:
             return None
-        blocks = connection.atomic_blocks
-        return connection if blocks and not getattr(blocks[-1], "_from_testcase", False) else None
+        for each in attempt.participants:
+            if isinstance(each, attempts.OwnBlocks) and each.wrapper is connection:
+                return connection if each.open_block() else None
+        return connection if connection.atomic_blocks else None  # a thread that the handler started
 
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        after_attempt.set([])
-        if in_event_loop() and attempt.context.caller is None:
-            return self._in_loop(attempt, body)
-        return self._in_thread(attempt, body)
-
-    def _in_thread(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        ours = attempt.context.caller is None
-        if ours:
-            _adopt_thread()
-        error = None
-        try:
-            if attempt.handler.is_async:
-                # So that its `sync_to_async` comes back to the test's thread and connection.
-                async_to_sync(run_async)(body)
-            elif attempt.handler.atomic:
-                yield from self._atomically(attempt, body)
-            else:
-                yield from body
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            _follow_up(attempt, error)
-            if ours:
-                _close_connections()
-
-    def _atomically(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        alias = conf.alias()
-        usual = connections[alias]
-        # A test may have changed a setting that the last one has cached.
-        if getattr(self._thread, "usual", None) is not usual or attempt.context.caller is not None:
-            self._thread.usual, self._thread.wrapper = usual, JobWrapper.like(usual)
-        wrapper: JobWrapper = self._thread.wrapper
-        wrapper.enter(attempt, usual)
-        connections[alias] = wrapper
-        attempt.enter(_refusing_rollback(wrapper))
-        try:
-            yield from body
-        finally:
-            connections[alias] = usual
-            callbacks = wrapper.leave()
-        for callback in callbacks:
-            with _logging_errors(attempt, "an on_commit callback"):
-                callback()
-
-    def _in_loop(self, attempt: Attempt, body: Op[None]) -> Op[None]:
-        """Like an async view, the job has one thread for the ORM. It starts on first use."""
-        thread, context = _JobThread(), ThreadSensitiveContext()
-        SyncToAsync.context_to_thread_executor[context] = thread
-        SyncToAsync.thread_sensitive_context.set(context)
-        error = None
-        try:
-            yield from body
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            if after_attempt.get():
-                thread.submit(copy_context().run, _follow_up, attempt, error)
-            closed = thread.submit(_close_connections) if thread.used else None
-            thread.shutdown(wait=False)
-            if closed is not None:
-                yield _CleanUp(closed)
-
-
-class _JobThread(ThreadPoolExecutor):
-    used = False
-
-    def __init__(self) -> None:
-        super().__init__(1, "iii-orm", initializer=_adopt_thread)
-
-    def submit(self, *arguments: Any, **options: Any) -> Any:
-        self.used = True
-        return super().submit(*arguments, **options)
-
-
-class _CleanUp(Await):
-    """Neither a cancellation nor a thread that won't stop may undo a job that has ended."""
-
-    async def run_async(self) -> None:
-        with suppress(asyncio.CancelledError):
-            await asyncio.wait([asyncio.wrap_future(self.future)], timeout=_CLEAN_UP_SECONDS)
+        attempts.after_attempt.set([])
+        if attempt.context.caller is not None:
+            return attempts.in_test(attempt, body)
+        return (attempts.in_loop if in_event_loop() else attempts.in_thread)(attempt, body)
 
 
 def _url_of(alias: str) -> tuple[list[Any], str]:
@@ -191,50 +116,3 @@ def _identity(live: Mapping[str, Any] | None) -> list[Any]:
     """The settings that say which database this is. A backend may keep its own notes among them."""
     keys = "ENGINE", "NAME", "USER", "PASSWORD", "HOST", "PORT"
     return [] if live is None else [*(live[key] for key in keys), dict(live["OPTIONS"])]
-
-
-def _adopt_thread() -> None:
-    """Make this worker thread's own connection one that waits its turn."""
-    usual = connections[conf.alias()]
-    if not isinstance(usual, WaitingWrapper):
-        connections[usual.alias] = WaitingWrapper.like(usual)
-
-
-def _close_connections() -> None:
-    """Whatever CONN_MAX_AGE says: a worker may have a thousand threads."""
-    for connection in connections.all(initialized_only=True):
-        if connection.connection is not None:
-            connection.in_atomic_block = connection.closed_in_transaction = False
-            connection.atomic_blocks.clear()
-            with suppress(Error):
-                connection.close()
-            connection.queries_log.clear()
-
-
-def _follow_up(attempt: Attempt, error: BaseException | None) -> None:
-    # A failed attempt may commit nothing, so these act as outside any job.
-    token = current.set(None) if error is not None else None
-    for sequel in after_attempt.get():
-        with _logging_errors(attempt, "a signal's receiver"):
-            sequel(error)
-    if token is not None:
-        current.reset(token)
-
-
-@contextmanager
-def _refusing_rollback(wrapper: JobWrapper) -> Iterator[None]:
-    yield
-    if wrapper.needs_rollback:
-        raise TransactionError(
-            "the handler went on after an error had marked the job's transaction for rollback; "
-            "put the part that may fail in `with transaction.atomic():`"
-        ) from wrapper.rollback_exc
-
-
-@contextmanager
-def _logging_errors(attempt: Attempt, culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.exception("%s failed after the attempt had ended", culprit, extra=job_fields(attempt))
-        attempt.error = attempt.error or error

@@ -32,7 +32,7 @@ from iii_pgqueue.attempt import current_job
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.attempt.job import current_attempt
 from iii_pgqueue.contrib.django import iii
-from iii_pgqueue.contrib.django.integration import after_attempt
+from iii_pgqueue.contrib.django.attempts import after_attempt
 from iii_pgqueue.db import jobs, receipts
 from iii_pgqueue.errors import InvalidInput, UnknownQueue
 from iii_pgqueue.sync_async import Op, run, run_async
@@ -67,10 +67,16 @@ class TaskBackend(BaseTaskBackend):
         payload = result.kwargs | ({_ARGS: result.args} if args else {})
         function_id, run_at = task.module_path, task.run_after
         if function_id not in iii.internals.registry.handlers:
+            _require_importable(task)
             function_id = _any_task(task)
         if run_at is not None and timezone.is_naive(run_at):  # USE_TZ is off
             run_at = timezone.make_aware(run_at, timezone.get_default_timezone())
-        about = {"task": task.module_path, "backend": self.alias}
+        # Stored, so that this result equals the one that `get_result` makes.
+        now = timezone.now()
+        moment = (
+            now if timezone.is_aware(now) else now.replace(tzinfo=timezone.get_default_timezone())
+        )
+        about = {"task": task.module_path, "backend": self.alias, "enqueued_at": moment}
         try:
             receipt = iii.enqueue(
                 function_id,
@@ -82,7 +88,7 @@ class TaskBackend(BaseTaskBackend):
             )
         except UnknownQueue as error:
             raise InvalidTask(str(error)) from error
-        result = replace(result, id=receipt, enqueued_at=timezone.now())
+        result = replace(result, id=receipt, enqueued_at=now)
         task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -118,6 +124,20 @@ def discover() -> None:
 
 def _register(function_id: str, is_async: bool, queue: str = "default") -> None:
     iii.function(function_id, queue)(_run_async if is_async else _run)
+
+
+def _require_importable(task: Task[Any, Any]) -> None:
+    """A worker finds a task by its path, and a worker's `__main__` is another program."""
+    path = task.module_path
+    try:
+        found = None if task.func.__module__ in ("__main__", "__mp_main__") else import_string(path)
+    except ImportError:
+        found = None
+    if not isinstance(found, Task):
+        raise InvalidTask(
+            f"A worker could not import the task {path}. Define it in a module, such as an app's "
+            "tasks.py, and not in a script or a shell."
+        )
 
 
 def _any_task(task: Task[Any, Any]) -> str:
@@ -233,7 +253,7 @@ def _result_of(row: dict[str, Any]) -> TaskResult[Any, Any]:
         _new_result(task, backend, kwargs.pop(_ARGS, []), kwargs),
         id=row["id"],
         status=_STATUSES.get(row["status"], TaskResultStatus.READY),
-        enqueued_at=_moment(row["enqueued_at"]),
+        enqueued_at=_enqueued_at(about.get("enqueued_at", row["enqueued_at"]), attempts),
         started_at=_moment(attempts[0]["started_at"]) if attempts else None,
         last_attempted_at=_moment(attempts[-1]["started_at"]) if attempts else None,
         finished_at=_moment(row["finished_at"]),
@@ -244,10 +264,21 @@ def _result_of(row: dict[str, Any]) -> TaskResult[Any, Any]:
     return result
 
 
+def _enqueued_at(text: str, attempts: list[dict[str, Any]]) -> datetime | None:
+    """By the producer's clock, unless that is so far ahead that it would follow the start."""
+    moments = [text, *(each["started_at"] for each in attempts)]
+    return _moment(min(moments, key=datetime.fromisoformat))
+
+
 def _error_of(attempt: dict[str, Any]) -> TaskError:
     named = _RAISED.findall(attempt["error"]) or ["iii_pgqueue.errors.IIIError"]
     path = "builtins.TimeoutError" if attempt["outcome"] == "timed_out" else named[-1]
-    return TaskError(exception_class_path=path, traceback=attempt["error"])
+    return TaskError(exception_class_path=path, traceback=_without_note(attempt["error"]))
+
+
+def _without_note(traceback: str) -> str:
+    lines = traceback.splitlines(keepends=True)
+    return "".join(line for line in lines if not _RAISED.search(line))
 
 
 def _moment(text: str | None) -> datetime | None:

@@ -1,21 +1,27 @@
-"""What `django.db.connection` is in a worker. Both kinds extend the project's own backend."""
+"""What `django.db.connection` is during an attempt. Each attempt gets an object of its own.
+
+So nothing that a handler or a hook sets on it, such as a tenant, reaches the next job.
+"""
 
 from __future__ import annotations
 
+import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import psycopg
-from django.db import transaction
+from django.db import Error, transaction
 from django.db.backends.signals import connection_created
 from psycopg.adapt import AdaptersMap
 
 from iii_pgqueue.attempt import Attempt, Transaction, current
-from iii_pgqueue.errors import TransactionError
+from iii_pgqueue.attempt.attempt import Waiting
+from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.sync_async import run
 
 if TYPE_CHECKING:
@@ -23,74 +29,169 @@ if TYPE_CHECKING:
 else:
     _Backend = object
 
+# The worker supplies the job's connection, with its transaction open and its role set.
+_NOT_FOR_JOBS = ("pool", "isolation_level", "assume_role")
 _OWN_CONNECTIONS = threading.Semaphore(32)
+_REFUSAL_LOG_SECONDS = 10.0
+
+log = logging.getLogger("iii_pgqueue.worker")
+
+
+def new_wrapper(backend: type, settings_dict: dict[str, Any], alias: str) -> JobWrapper:
+    own = settings_dict | {"OPTIONS": dict(settings_dict["OPTIONS"])}
+    wrapper: JobWrapper = _extend(backend)(own, alias)
+    return wrapper
 
 
 @cache
-def _derive(mixin: type, backend: type) -> type:
-    return type(mixin.__name__, (mixin, backend), {"backend": backend})
+def _extend(backend: type) -> type:
+    return type("JobWrapper", (JobWrapper, backend), {"backend": backend, "_adapting": {}})
 
 
-class _Wrapper(_Backend):
-    backend: type
+class JobWrapper(_Backend):
+    """Extends the project's own backend.
 
-    @classmethod
-    def like(cls, usual: _Backend) -> Self:
-        mixin: type = cls
-        backend: type = usual.backend if isinstance(usual, _Wrapper) else type(usual)
-        wrapper: Self = _derive(mixin, backend)(usual.settings_dict, usual.alias)
-        return wrapper
+    Between `join` and `leave` it is inside an `atomic()` that is the job's transaction, and that
+    opens at the first query. Otherwise it has a connection of its own, which it waits for.
+    """
 
+    backend: ClassVar[type]
+    _adapting: ClassVar[dict[object, dict[str, Any]]]
+    _makes_its_own: ClassVar[bool] = False
+    _refusal_logged_at: ClassVar[float] = -_REFUSAL_LOG_SECONDS
+    joined: Attempt | None = None
+    _counted = False
 
-class JobWrapper(_Wrapper):
-    """Inside an `atomic()` that is the job's transaction, and that opens at the first query."""
-
-    _attempt: Attempt | None = None
-
-    def __init__(self, settings_dict: dict[str, Any], alias: str) -> None:
-        # The worker supplies the connection, with its transaction open and its role set.
-        ours = ("pool", "isolation_level", "assume_role")
-        options = {k: v for k, v in settings_dict["OPTIONS"].items() if k not in ours}
-        super().__init__(settings_dict | {"OPTIONS": options}, alias)
-
-    def enter(self, attempt: Attempt, usual: _Backend) -> None:
-        self._attempt = attempt
-        self.in_atomic_block, self.needs_rollback, self.rollback_exc = True, False, None
-        self.savepoint_ids, self.run_on_commit = [], []
-        self.atomic_blocks = [transaction.atomic(self.alias)]
-        # So that `assertNumQueries` and `execute_wrapper` around `drain` see the job's queries.
-        self.force_debug_cursor, self.queries_log = usual.force_debug_cursor, usual.queries_log
-        self.execute_wrappers = list(usual.execute_wrappers)
+    def join(self, attempt: Attempt) -> None:
+        self.joined, self._options = attempt, self.settings_dict["OPTIONS"]
+        options = {key: value for key, value in self._options.items() if key not in _NOT_FOR_JOBS}
+        self.settings_dict["OPTIONS"] = options
+        self.in_atomic_block, self.atomic_blocks = True, [transaction.atomic(self.alias)]
 
     def leave(self) -> list[Callable[[], object]]:
         """Returns the `on_commit` callbacks."""
-        self._attempt = self.connection = None
-        return [entry[1] for entry in self.run_on_commit]
+        callbacks = [entry[1] for entry in self.run_on_commit]
+        self.forget_connection()
+        self.joined, self.settings_dict["OPTIONS"] = None, self._options
+        self.in_atomic_block, self.atomic_blocks, self.run_on_commit = False, [], []
+        return callbacks
+
+    def forget_connection(self) -> None:
+        """Drop what was known of the session, such as the search path that a backend has set."""
+        if self.connection is not None:
+            self.connection, callbacks = None, self.run_on_commit
+            super().close()
+            self.run_on_commit = callbacks
+        self.savepoint_ids, self.needs_rollback, self.rollback_exc = [], False, None
 
     def connect(self) -> None:
-        if self._attempt is None:
-            raise TransactionError("this connection belonged to a job that has ended")
-        self.Database = _Driver(run(self._attempt.join()))
-        self.connection = self.get_new_connection(self.get_connection_params())
+        if self.joined is None:
+            return super().connect()
+        driver = _Driver(run(self.joined.join()))
+        self.connection = self._prepare(driver)
         self.autocommit = True  # or Django would commit after setting the time zone
         self.init_connection_state()
         self.autocommit = False
         connection_created.send(sender=self.backend, connection=self)
+        return None
+
+    def _prepare(self, driver: _Driver) -> Any:
+        """The job's connection, with whatever the backend adds to a new one, such as adapters."""
+        # Asked for once, since a backend may call a service for the password that comes with them.
+        key = self.timezone, self._options.get("server_side_binding")
+        if (parameters := self._adapting.get(key)) is None:
+            parameters = self._adapting[key] = self.get_connection_params()
+        if not self._makes_its_own:
+            self.Database = driver
+            try:
+                made = super().get_new_connection(dict(parameters))
+            finally:
+                del self.Database
+            if driver.used:
+                return made
+            # It went past `Database`, so what it made is not in the job's transaction.
+            made.close()
+            type(self)._makes_its_own = True
+        return driver.connect(**parameters)
+
+    def get_new_connection(self, conn_params: Any) -> Any:
+        attempt = current.get()
+        if attempt is None:
+            return super().get_new_connection(conn_params)
+        pause = 0.05
+        with _waiting(attempt) as because:
+            while True:
+                if attempt.revoked is not None:
+                    attempt.check()
+                if not (self._counted or _OWN_CONNECTIONS.acquire(blocking=False)):
+                    because("other jobs have all of this process's connections for Django's ORM")
+                    if not _OWN_CONNECTIONS.acquire(timeout=0.5):
+                        continue
+                self._counted = True
+                try:
+                    return super().get_new_connection(conn_params)
+                except psycopg.OperationalError as error:
+                    self._uncount()
+                    because(reason := f"Django can't connect: {' '.join(str(error).split())}")
+                    if time.monotonic() > JobWrapper._refusal_logged_at + _REFUSAL_LOG_SECONDS:
+                        JobWrapper._refusal_logged_at = time.monotonic()
+                        log.warning("%s; the job waits", reason, extra=job_fields(attempt))
+                time.sleep(pause * random.uniform(0.5, 1))
+                pause = min(pause * 2, 1.0)
+                conn_params = self.get_connection_params()  # the password may have changed
 
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
-        # A job with no transaction commits later, in a batch, too late for its callbacks.
-        self.ensure_connection()
+        if self.joined is not None:
+            # A job with no transaction commits later, in a batch, too late for its callbacks.
+            self.ensure_connection()
         super().on_commit(func, robust)
 
     def close(self) -> None:
-        """Code that was written for other queues closes connections; this one is the job's."""
+        # Code that was written for other queues closes connections; this one may be the job's.
+        if self.joined is None:
+            try:
+                super().close()
+            finally:
+                self._uncount()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        """As for `close`."""
+        if self.joined is None:
+            super().close_if_unusable_or_obsolete()
+
+    def _uncount(self) -> None:
+        if self._counted:
+            self._counted = False
+            _OWN_CONNECTIONS.release()
+
+
+def close_for_good(wrapper: _Backend) -> None:
+    """Whatever CONN_MAX_AGE says, since a worker may have a thousand threads."""
+    if wrapper.connection is not None:
+        wrapper.in_atomic_block = wrapper.closed_in_transaction = False
+        wrapper.atomic_blocks.clear()
+        with suppress(Error):
+            wrapper.close()
+
+
+@contextmanager
+def _waiting(attempt: Attempt) -> Iterator[Callable[[str], None]]:
+    """Stops the attempt's clock, and gives a function by which to say why."""
+    since = time.monotonic()
+
+    def because(reason: str) -> None:
+        attempt.waiting = Waiting(reason, since)
+
+    try:
+        with attempt.untimed():
+            yield because
+    finally:
+        attempt.waiting = None
 
 
 class _Driver:
     """Stands in for the psycopg module, beneath whatever a backend adds to a new connection."""
+
+    used = False
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
@@ -99,43 +200,8 @@ class _Driver:
         return getattr(psycopg, name)
 
     def connect(self, context: Any, cursor_factory: Any, **_: object) -> psycopg.Connection[Any]:
+        self.used = True
         connection = self._transaction.another_connection()
         connection._adapters = AdaptersMap(context.adapters)
         connection.cursor_factory = cursor_factory
         return connection
-
-
-class WaitingWrapper(_Wrapper):
-    """A connection apart from the job's transaction. Where there is none to be had, it waits."""
-
-    _counted = False
-
-    def get_new_connection(self, conn_params: Any) -> Any:
-        attempt = current.get()
-        if attempt is None:
-            return super().get_new_connection(conn_params)
-        pause = 0.05
-        with attempt.untimed():
-            while True:
-                if attempt.revoked is not None:
-                    attempt.check()
-                self._counted = self._counted or _OWN_CONNECTIONS.acquire(timeout=0.5)
-                if not self._counted:
-                    continue
-                try:
-                    return super().get_new_connection(conn_params)
-                except psycopg.OperationalError:
-                    self._uncount()
-                time.sleep(pause * random.uniform(0.5, 1))
-                pause = min(pause * 2, 1.0)
-
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            self._uncount()
-
-    def _uncount(self) -> None:
-        if self._counted:
-            self._counted = False
-            _OWN_CONNECTIONS.release()
