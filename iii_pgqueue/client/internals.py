@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt.registry import Registry
@@ -20,6 +20,8 @@ class Internals:
         self.router = Router(url, config, self.registry)
         self.producer = Producer(self.router)
         self.state = State(self.router)
+        self.load_handlers: Callable[[], None] = lambda: None
+        """Imports what a framework leaves out until jobs are to run."""
         self._worker_name = worker_name
 
     def worker_settings(
@@ -28,6 +30,7 @@ class Internals:
         for name, limit in (("max_running", max_running), ("max_connections", max_connections)):
             if not isinstance(limit, int) or limit < 1:
                 raise InvalidInput(f"{name} must be a whole number above 0")
+        self.load_handlers()
         listed = [queues] if isinstance(queues, str) else queues or ()
         names = [codec.name(queue, "queue") for queue in listed] or None
         url, config = self.router.pool.url, self.router.config

@@ -45,6 +45,8 @@ def run_command(client: Client, arguments: Sequence[str], name: str) -> None:
     from iii_pgqueue.cli import main
     from iii_pgqueue.cli.common import Target
 
+    if "topics" in arguments[:1]:
+        client.internals.load_handlers()
     router = client.internals.router
     url = router.address or client.internals.registry.integration.database_url()
     main.main(list(arguments), prog_name=name, obj=Target(url, router.config, client))

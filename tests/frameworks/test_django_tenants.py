@@ -55,7 +55,9 @@ def callback(job):
         connections["default"].set_schema("acme")
     transaction.on_commit(lambda: note(job["text"]))
 """
-DRAIN = "from iii_pgqueue.contrib.django import iii; from iii_pgqueue.testing import drain; drain(iii)"
+DRAIN = (
+    "from iii_pgqueue.contrib.django import iii; from iii_pgqueue.testing import drain; drain(iii)"
+)
 
 
 def test_each_job_has_the_tenant_that_it_or_a_hook_chose(project, db, iii):
@@ -69,7 +71,7 @@ def test_each_job_has_the_tenant_that_it_or_a_hook_chose(project, db, iii):
     db.rows("create schema acme; create table acme.note (t text); create table note (t text)")
     kinds = ["atomic", "not atomic", "async", "other", "callback"]
 
-    for command in (["iii", "worker", "--burst"], ["shell", "-c", DRAIN]):
+    for command in (["iii", "worker", "--burst"], ["shell", "-c", f"import crm.tasks; {DRAIN}"]):
         db.rows("truncate acme.note, public.note")
         for kind in kinds:
             for text, chosen in (("acme", True), ("public", False), ("hook", False)):

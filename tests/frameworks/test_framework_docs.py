@@ -74,6 +74,8 @@ def test_sqlalchemy_page(project, db):
     )
     shell(project, "alembic upgrade head; python billing.py; alembic check")
     assert db.column("select status from invoice") == ["issued"]
+    shell(project, "python -c 'from reminders import *; remind.enqueue(1); iii.run(burst=True)'")
+    assert db.column("select status from invoice") == ["reminded"]
 
 
 def test_testing_page(project):

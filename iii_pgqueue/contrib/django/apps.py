@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.conf import settings
 from django.core import checks
 from django.core.management import CommandError
 from django.core.signals import setting_changed
 from django.db import connections, transaction
 from django.db.models.signals import pre_migrate
-from django.utils.module_loading import autodiscover_modules, import_string
+from django.utils.module_loading import autodiscover_modules, import_string, module_has_submodule
 
 from iii_pgqueue.config import load_config
 from iii_pgqueue.contrib import translate_advice
@@ -20,6 +23,8 @@ from iii_pgqueue.contrib.django import conf, iii
 from iii_pgqueue.db import topics
 from iii_pgqueue.errors import IIIError, NewerSchema, SchemaError
 from iii_pgqueue.sync_async import run
+
+log = logging.getLogger("iii_pgqueue.worker")
 
 
 class IIIConfig(AppConfig):
@@ -37,6 +42,7 @@ class IIIConfig(AppConfig):
         if conf.alias() in connections and connections[conf.alias()].vendor == "postgresql":
             _follow(connections[conf.alias()])
         autodiscover_modules("jobs")
+        iii.internals.load_handlers = _load_tasks_modules
         if _serves_tasks():
             from iii_pgqueue.contrib.django.task_backend import discover
 
@@ -46,6 +52,18 @@ class IIIConfig(AppConfig):
 def _configure(setting: str, **_: object) -> None:
     if setting == "III":
         iii.internals.router.config = conf.config()
+
+
+@cache
+def _load_tasks_modules() -> None:
+    """Not at start-up, since a module that is meant for another queue may query on import."""
+    for app in apps.get_app_configs():
+        if module_has_submodule(app.module, "tasks"):
+            try:
+                import_module(f"{app.name}.tasks")
+            except ModuleNotFoundError as error:
+                # As in a reusable app that is written for a queue that this project lacks.
+                log.warning("%s.tasks is not loaded: %s", app.name, error)
 
 
 def _serves_tasks() -> bool:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import traceback
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
-from django.apps import apps
 from django.db import connections
 from django.db.utils import load_backend
 from django.http import HttpRequest
 from django.utils.connection import ConnectionProxy
-from django.utils.module_loading import module_has_submodule
 
 from iii_pgqueue.attempt import Attempt, current
 from iii_pgqueue.attempt.integration import Integration
@@ -24,26 +20,10 @@ from iii_pgqueue.contrib.django import attempts, conf
 from iii_pgqueue.errors import ConfigError
 from iii_pgqueue.sync_async import Op, in_event_loop
 
-log = logging.getLogger("iii_pgqueue.worker")
-
 
 class DjangoIntegration(Integration):
     def __init__(self) -> None:
         self._url: tuple[list[Any] | None, str] = None, ""
-        self._loaded = False
-
-    def load_handlers(self) -> None:
-        """Import each app's `tasks`. Not at start-up, since another queue's may query on import."""
-        if self._loaded:
-            return
-        for app in apps.get_app_configs():
-            if module_has_submodule(app.module, "tasks"):
-                try:
-                    import_module(f"{app.name}.tasks")
-                except ModuleNotFoundError as error:
-                    # A reusable app's, for a queue that this project has not installed.
-                    log.warning("%s.tasks is not loaded: %s", app.name, error)
-        self._loaded = True
 
     def in_request(self) -> bool:
         # Django keeps the request nowhere but in its callers' arguments. A module that the first

@@ -35,7 +35,7 @@ from iii_pgqueue.contrib.django import iii
 from iii_pgqueue.contrib.django.attempts import after_attempt
 from iii_pgqueue.db import jobs, receipts
 from iii_pgqueue.errors import InvalidInput, UnknownQueue
-from iii_pgqueue.sync_async import Op, run, run_async
+from iii_pgqueue.sync_async import Op, in_event_loop, run, run_async
 
 _APP = "iii_pgqueue.contrib.django"
 _ARGS = "*args"
@@ -94,12 +94,15 @@ class TaskBackend(BaseTaskBackend):
 
     def get_result(self, result_id: str) -> Any:
         try:
-            row = run(_history(receipts.parse(result_id)))
+            router = iii.internals.router
+            # Django's own tests call `refresh()` on an event loop, where its connection refuses.
+            target = router.pool if in_event_loop() and not router.attempt() else router.reader()
+            row = run(jobs.history(target, receipts.parse(result_id)))
         except InvalidInput:
             row = None
         handler = row and iii.internals.registry.handlers.get(row["function_id"])
         is_task = handler and handler.function in (_run, _run_async)
-        if not is_task:
+        if row is None or not is_task:
             raise TaskResultDoesNotExist(result_id)
         return _result_of(row)
 

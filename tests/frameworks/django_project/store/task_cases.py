@@ -30,6 +30,7 @@ class Backend(TestCase):
         result = tasks.add.enqueue(1, b=2)
         self.assertEqual((result.status, result.attempts), (TaskResultStatus.READY, 0))
         self.assertEqual((result.args, result.kwargs, result.backend), ([1], {"b": 2}, "default"))
+        self.assertEqual(tasks.add.get_result(result.id), result)
         with self.assertRaisesMessage(ValueError, "not finished"):
             _ = result.return_value
         self.assertEqual(drain(iii)[0].function_id, "store.tasks.add")
@@ -61,7 +62,7 @@ class Backend(TestCase):
         result.refresh()
         self.assertEqual(result.status, TaskResultStatus.FAILED)
         self.assertIs(result.errors[0].exception_class, TypeError)
-        self.assertIn("Traceback", result.errors[0].traceback)
+        self.assertRegex(result.errors[0].traceback, r"(?s)Traceback.*\nTypeError: [^\n]*\n\Z")
 
     def test_priority_and_defer(self):
         tomorrow = timezone.now() + timedelta(days=1)
