@@ -251,6 +251,13 @@ def _restoring_additions(wrapper: Any) -> Iterator[None]:
         for key in _additions(wrapper).keys() - before.keys():
             delattr(wrapper, key)
         vars(wrapper).update(before)
+        # A backend forgets what it has set in the session, such as a search path, on `close`.
+        kept = wrapper.connection, wrapper.run_on_commit
+        wrapper.connection = None
+        try:
+            wrapper.close()
+        finally:
+            wrapper.connection, wrapper.run_on_commit = kept
 
 
 def _followed_up(attempt: Attempt, body: Op[None]) -> Op[None]:
