@@ -1,5 +1,8 @@
 """OpenTelemetry and Sentry, through their real SDKs with exporters in memory."""
 
+import asyncio
+import time
+
 import pytest
 import sentry_sdk
 from opentelemetry.sdk.trace import TracerProvider
@@ -8,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind
 from sentry_sdk.transport import Transport
 
-from iii_pgqueue import Snooze, current_job
+from iii_pgqueue import Snooze, UnknownQueue, current_job
 from iii_pgqueue.contrib import otel, sentry
 
 
@@ -29,10 +32,31 @@ def bumpy(request, iii, db):
     return iii.register_function("f", handler if request.param == "sync" else handler_async)
 
 
-def test_each_attempts_span_links_to_the_enqueue(iii, bumpy):
+@pytest.fixture
+def tracing(iii):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     otel.instrument(iii, provider)
+    return exporter, provider
+
+
+@pytest.fixture(params=["sync", "async"])
+def slow(request, iii, db):
+    """A function that always times out."""
+    db.declare(default={"max_retries": 1})
+
+    def handler(_):
+        while not current_job().cancelled:
+            time.sleep(0.01)
+
+    async def handler_async(_):
+        await asyncio.Event().wait()
+
+    return iii.function("slow", timeout=0.2)(handler if request.param == "sync" else handler_async)
+
+
+def test_each_attempts_span_links_to_the_enqueue(iii, bumpy, tracing):
+    exporter, provider = tracing
     with provider.get_tracer("web").start_as_current_span("request") as request:
         receipt = bumpy.enqueue(None, metadata={"tracestate": 5})
     iii.run(burst=True)
@@ -42,7 +66,35 @@ def test_each_attempts_span_links_to_the_enqueue(iii, bumpy):
     assert [span.links[0].context.span_id for span in attempts] == [send.context.span_id] * 3
     assert [span.status.is_ok for span in attempts] == [True, False, True]
     assert {span.attributes["messaging.message.id"] for span in attempts} == {receipt}
+    assert [span.attributes.get("error.type") for span in attempts] == [None, "ValueError", None]
+    assert (send.name, send.attributes["messaging.message.id"]) == ("send default", receipt)
     assert iii.wait(receipt) == 2
+
+
+def test_the_send_span_covers_the_enqueue_and_says_how_it_went(iii, db, tracing):
+    exporter, _ = tracing
+    first = iii.enqueue("f", 1, queue="default", dedupe_key="k")
+    assert asyncio.run(iii.enqueue_async("f", 2, queue="default", dedupe_key="k")) == first
+    batch = iii.enqueue_many("f", range(3), queue="default")
+    with pytest.raises(UnknownQueue):
+        iii.enqueue("f", 1, queue="missing")
+
+    one, duplicate, many, failed = exporter.get_finished_spans()
+    written = db.value("select enqueued_at from iii.job_status where id = %s", first)
+    assert one.start_time < written.timestamp() * 1e9 < one.end_time
+    assert [span.attributes["messaging.message.id"] for span in (one, duplicate)] == [first] * 2
+    assert (many.name, many.attributes["messaging.batch.message_count"]) == ("send default", 3)
+    for receipt in batch:
+        assert f"{many.context.span_id:016x}" in iii.job(receipt).metadata["traceparent"]
+    assert failed.attributes["error.type"] == "iii_pgqueue.errors.UnknownQueue"
+    assert not failed.status.is_ok
+
+
+def test_a_span_calls_a_timeout_one(iii, slow, tracing):
+    slow.enqueue(None)
+    iii.run(burst=True)
+    span = tracing[0].get_finished_spans()[-1]
+    assert (span.attributes["error.type"], span.status.is_ok) == ("timeout", False)
 
 
 def test_sentry_gets_failures_and_not_snoozes(iii, bumpy):

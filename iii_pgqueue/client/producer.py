@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import Attempt
@@ -19,11 +20,16 @@ from iii_pgqueue.sync_async import Op
 
 _BUFFERED_JOBS = 1000
 
+Insert: TypeAlias = Callable[[Iterator[NewJob]], Op[dict[str, str]]]
+"""Adds jobs. For each duplicate, it returns the job that has its dedupe key."""
+
 
 class Producer:
     def __init__(self, router: Router) -> None:
         self.router = router
         self._registry = router.registry
+        self.around_send: Callable[[Iterator[NewJob], Insert], Op[dict[str, str]]] | None = None
+        """For tracing: it gets the jobs of each enqueue, and must pass them on to the `Insert`."""
 
     def kind(self, function_id: str, queue: str | None, settings: str | None) -> Kind:
         function_id = codec.name(function_id, "function_id")
@@ -104,9 +110,14 @@ class Producer:
         return self.send(target, job)
 
     def send(self, target: Executor, job: NewJob) -> Op[Receipt[Any]]:
-        id, deduplicated = job.id, enqueue.is_deduplicated(job.kind)
-        if type(target) is not Attempt or deduplicated or not target.buffer_jobs([job]):
-            id = yield from enqueue.insert_one(target, job)
+        if self.around_send is None:
+            id = yield from _insert_one(target, job)
+        else:
+
+            def insert(jobs: Iterator[NewJob]) -> Op[dict[str, str]]:
+                return {job.id: (yield from _insert_one(target, next(jobs)))}
+
+            id = (yield from self.around_send(iter([job]), insert))[job.id]
         return receipt_for(self.router, job.kind.function_id, id)
 
     def many(
@@ -137,10 +148,23 @@ class Producer:
 
     def send_all(self, target: Executor, jobs: Iterator[NewJob]) -> Op[dict[str, str]]:
         """All or none. For each duplicate, returns the job that has its dedupe key."""
-        first: list[NewJob] = []
-        if type(target) is Attempt:
-            first = list(islice(jobs, _BUFFERED_JOBS))
-            has_keys = any(map(enqueue.is_deduplicated, {job.kind for job in first}))
-            if not has_keys and 0 < len(first) < _BUFFERED_JOBS and target.buffer_jobs(first):
-                return {}
-        return (yield from enqueue.insert_all(target, chain(first, jobs)))
+        if self.around_send is None:
+            return _insert_all(target, jobs)
+        return self.around_send(jobs, partial(_insert_all, target))
+
+
+def _insert_one(target: Executor, job: NewJob) -> Op[str]:
+    deduplicated = enqueue.is_deduplicated(job.kind)
+    if type(target) is Attempt and not deduplicated and target.buffer_jobs([job]):
+        return job.id
+    return (yield from enqueue.insert_one(target, job))
+
+
+def _insert_all(target: Executor, jobs: Iterator[NewJob]) -> Op[dict[str, str]]:
+    first: list[NewJob] = []
+    if type(target) is Attempt:
+        first = list(islice(jobs, _BUFFERED_JOBS))
+        has_keys = any(map(enqueue.is_deduplicated, {job.kind for job in first}))
+        if not has_keys and 0 < len(first) < _BUFFERED_JOBS and target.buffer_jobs(first):
+            return {}
+    return (yield from enqueue.insert_all(target, chain(first, jobs)))
