@@ -10,6 +10,7 @@ from werkzeug import Request, Response
 
 from iii_pgqueue.dashboard.request import FILTERS, RequestContext
 from iii_pgqueue.db.jobs import STATUSES
+from iii_pgqueue.errors import in_users_terms
 from iii_pgqueue.operations import wording
 
 ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -39,6 +40,7 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.globals.update(
+    in_users_terms=in_users_terms,
     FILTERS=FILTERS,
     STATUSES=STATUSES,
     COUNTED=["scheduled", "queued", "running", "retrying", "dead"],
