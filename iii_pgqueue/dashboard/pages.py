@@ -15,7 +15,7 @@ from iii_pgqueue.db import receipts
 from iii_pgqueue.db.reports import Row
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.operations.explain import job_reasons, queue_troubles, worker_troubles
-from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
+from iii_pgqueue.operations.failures import failure_rate, is_failing, shared_starts, told_apart
 from iii_pgqueue.operations.wording import quoted
 
 Context: TypeAlias = dict[str, Any]
@@ -106,7 +106,10 @@ def value(context: RequestContext, receipt: str, name: str) -> Context:
 def dead(context: RequestContext) -> Context:
     found = context.read(context.reports.dead_groups, context.filter(), _KINDS_OF_ERROR)
     texts = told_apart([group["error"] or "" for group in found["groups"]], _CELL_WIDTH)
-    groups = [group | {"short": text} for group, text in zip(found["groups"], texts, strict=True)]
+    groups = [
+        group | {"shared": text[:length], "own": text[length:]}
+        for group, text, length in zip(found["groups"], texts, shared_starts(texts), strict=True)
+    ]
     return found | {"groups": groups}
 
 

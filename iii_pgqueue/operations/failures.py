@@ -26,16 +26,28 @@ def failure_rate(failures: Row) -> str:
 def told_apart(errors: Sequence[str], width: int) -> list[str]:
     """Each error on one line, cut to about `width`, but never where it parts from the others."""
     lines = [" ".join(error.split()) for error in errors]
+    places = _partings(lines, width // 2 - _CONTEXT)
+    return [_cut(line, width, places[line]) for line in lines]
+
+
+def shared_starts(lines: Sequence[str]) -> list[int]:
+    """How much of each line, in whole words, is a long start that another line has too."""
+    places = _partings(lines, 2 * _CONTEXT)
+    return [line.rfind(" ", 0, max(places[line], default=0)) + 1 for line in lines]
+
+
+def _partings(lines: Sequence[str], least: int) -> dict[str, set[int]]:
+    """For each line, where it parts from the others that share at least `least` characters."""
     ordered = sorted(set(lines))
-    parts_at: dict[str, set[int]] = {line: set() for line in ordered}
+    places: dict[str, set[int]] = {line: set() for line in ordered}
     for n, line in enumerate(ordered):
         for other in ordered[n + 1 :]:
             shared = _shared_length(line, other)
-            if shared < width // 2 - _CONTEXT:
+            if shared < least:
                 break  # those that sort later share no more
-            parts_at[line].add(shared)
-            parts_at[other].add(shared)
-    return [_cut(line, width, parts_at[line]) for line in lines]
+            places[line].add(shared)
+            places[other].add(shared)
+    return places
 
 
 def _shared_length(one: str, other: str) -> int:
@@ -46,8 +58,8 @@ def _cut(line: str, width: int, places: set[int]) -> str:
     """Keeps the start, the end, where errors tend to name their cause, and each of `places`."""
     if len(line) <= width:
         return line
-    spans = [(0, width // 2), (len(line) - width // 2, len(line))]
-    spans += [(max(place - _CONTEXT, 0), place + _CONTEXT) for place in places]
+    spans = [(0, width // 2), (len(line) - (_CONTEXT if places else width // 2), len(line))]
+    spans += [(max(place - 2 * _CONTEXT, 0), place + 2 * _CONTEXT) for place in places]
     kept, end = "", 0
     for low, high in sorted(spans):
         if high > end:

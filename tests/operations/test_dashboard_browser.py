@@ -2,13 +2,20 @@
 
 import os
 import shutil
+import threading
+import time
+from contextlib import closing, contextmanager
 
 import pytest
-from operating import serve_dashboard
+from operating import visitor
 from selenium.webdriver import Chrome, ChromeOptions, ChromeService
 from selenium.webdriver.common.by import By
+from werkzeug.serving import make_server
+from werkzeug.utils import redirect
 
+from faults.proxy import Proxy
 from iii_pgqueue import Reject, current_job
+from iii_pgqueue.dashboard import pages
 from support import eventually
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
@@ -42,11 +49,20 @@ def browser():
         yield browser
 
 
+@contextmanager
+def served(application):
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    yield f"http://127.0.0.1:{server.port}/"
+    server.shutdown()
+
+
 @pytest.fixture
-def root(browser, project):
+def root(browser, database_url):
     browser.get_log("browser")
-    yield f"http://127.0.0.1:{serve_dashboard(project)}/"
-    browser.get("about:blank")
+    with served(visitor(database_url).application) as root:
+        yield root
+        browser.get("about:blank")
 
 
 def text(browser, selector):
@@ -80,7 +96,7 @@ def test_an_operator_finds_a_dead_job_reads_its_error_and_redrives_it(browser, r
     assert browser.find_elements(By.CSS_SELECTOR, "main img, main script") == []
 
     click(browser, "form[action^='/redrive'] button")
-    eventually(lambda: text(browser, ".notice.done") == "Redrove 1 job.")
+    eventually(lambda: text(browser, ".flash.done") == "Redrove 1 job.")
     assert text(browser, "h1 .badge") == "queued"
     iii.run(burst=True)
     eventually(lambda: text(browser, "h1 .badge") == "completed", 60)  # with no reload
@@ -88,22 +104,110 @@ def test_an_operator_finds_a_dead_job_reads_its_error_and_redrives_it(browser, r
     assert browser.get_log("browser") == []
 
 
-def test_no_page_is_wider_than_the_screen(browser, root, iii, db, kill):
-    long = "w" * 200
-    db.declare(**{long: {"max_retries": 1}})
-    (dead,) = kill(long, queue=long)
-    iii.enqueue(long, {}, queue=long)
-    iii.schedule(long, "@daily", "fail")
-    iii.start()
-    eventually(lambda: db.count("iii._schedules"))
+def test_a_double_click_acts_once_and_keeps_the_filter(browser, root, db, kill):
+    kill("timeout 1", "timeout 2", "other")
+    browser.get(root + "dead?error=timeout")
+    with db.connect() as slow:  # so that the first click is still unanswered at the second
+        slow.execute("select from iii.dead_letters for update")
+        browser.execute_script(
+            """const button = document.querySelector("td.actions button");
+               setTimeout(() => button.click());
+               setTimeout(() => button.click(), 50);"""
+        )
+        eventually(lambda: db.count("pg_locks where not granted"))
+        time.sleep(0.2)
+    eventually(lambda: text(browser, ".flash.done") == "Redrove 2 jobs.")
+    assert browser.current_url == root + "dead?error=timeout"
+    browser.refresh()
+    assert text(browser, ".flash") == ""
 
-    pages = ["", f"queue?queue={long}", "jobs", f"jobs/{dead}", "dead", "workers", "schedules"]
-    for width in (360, 920):
+
+def test_a_search_goes_on_by_itself_to_the_oldest_job(browser, root, iii, monkeypatch):
+    monkeypatch.setattr(pages, "_SEARCH_SECONDS", 0)
+    receipts = iii.enqueue_many("f", [{"n": n % 2000} for n in range(4000)], queue="default")
+    browser.get(root + "jobs?q=7")
+    eventually(lambda: "Looked at every job" in text(browser, "#pager"))
+    shown = [each.get_attribute("title") for each in browser.find_elements(By.CLASS_NAME, "id")]
+    assert (shown, text(browser, "#nothing")) == ([receipts[2007], receipts[7]], "")
+
+
+def test_a_hung_database_and_an_ended_session_are_told_and_end(browser, db, iii):
+    session = ["open"]
+    with closing(Proxy(db.url)) as network:
+        dashboard = visitor(network.url).application
+
+        def host(environ, start_response):
+            return (dashboard if session else redirect("/login"))(environ, start_response)
+
+        with served(host) as root:
+            browser.get(root)
+            network.silence()
+            eventually(lambda: "The database is unavailable" in outage(browser))
+            assert text(browser, "#pulse") == "not updating"
+            assert browser.find_elements(By.CSS_SELECTOR, "#live.stale")
+
+            browser.refresh()
+            assert "reach the database" in text(browser, "#problem")
+            network.heal()
+            eventually(lambda: text(browser, "#pulse") == "live")
+
+            session.clear()
+            eventually(lambda: "Your session has ended" in outage(browser))
+            assert "Log in again" in outage(browser)
+            iii.enqueue("f", {}, queue="default")
+            session.append("open")
+            eventually(lambda: text(browser, ".totals .queued b") == "1")
+            assert (outage(browser), text(browser, "#pulse")) == ("", "live")
+
+
+def outage(browser):
+    return text(browser, "#outage:not([hidden])")
+
+
+def test_every_page_fits_a_desktop_and_a_phone(browser, root, iii, db, kill):
+    long = "w" * 200
+    db.declare(**{long: {"max_retries": 1, "message_group_field": "note"}})
+    (dead,) = kill(long * 10, queue=long, note=long, rows=["x" * 70] * 1000)
+    child = iii.function("child")(lambda _: None)
+    parent = iii.function(long)(lambda _: len(child.enqueue_many(range(250)))).enqueue({})
+    iii.enqueue("missing" + long, {"note": long}, queue=long)
+    iii.schedule(long, "@daily", "fail")
+    iii.subscribe(long, long)
+    iii.start()
+    eventually(lambda: db.count("iii.job_status where status = 'completed'") == 251)
+
+    # Each page, and something that must be on its first screen.
+    first_screens = {
+        "": ".notice.failing .error",
+        f"queue?queue={long}": ".notice.failing",
+        f"jobs?queue={long}": "#found",
+        f"jobs/{dead}": "pre.error",
+        f"jobs/{parent}": "h1",
+        "dead": "a.error",
+        f"dead/discard?queue={long}": "button",
+        "workers": ".worker",
+        "schedules": "table",
+        "topics": ".topic",
+        "audit": "table",
+        "jobs?status=lost": ".mistake",
+    }
+    measure = """const { scrollWidth, scrollHeight } = document.documentElement;
+        const { top } = document.querySelector(arguments[0]).getBoundingClientRect();
+        return [scrollWidth, scrollHeight, top]"""
+    for width in (360, 980):
         screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        for page in [*pages, "audit", f"dead/discard?queue={long}"]:
+        for page, selector in first_screens.items():
             browser.get(root + page)
-            assert browser.execute_script("return document.documentElement.scrollWidth") <= width, (
-                page
-            )
+            wide, high, top = browser.execute_script(measure, selector)
+            assert (wide <= width, high < 5000, top < 800) == (True, True, True), (page, width)
     browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_a_refresh_keeps_the_readers_place(browser, root, iii):
+    receipt = iii.enqueue("f", list(range(500)), queue="default")
+    browser.get(root + f"jobs/{receipt}")
+    browser.execute_script("payload.scrollTop = 900")
+    iii.cancel(receipt)
+    eventually(lambda: text(browser, "h1 .badge") == "cancelled")
+    assert browser.execute_script("return payload.scrollTop") == 900
