@@ -22,9 +22,11 @@ from iii_pgqueue.errors import (
     Revoked,
     SchemaError,
     Snooze,
+    StepFailed,
     TransactionError,
     UnknownQueue,
     WaitTimeout,
+    WorkflowError,
 )
 
 __all__ = [
@@ -48,11 +50,13 @@ __all__ = [
     "ScheduleRecord",
     "SchemaError",
     "Snooze",
+    "StepFailed",
     "Task",
     "TransactionError",
     "TriggerAction",
     "UnknownQueue",
     "WaitTimeout",
+    "WorkflowError",
     "current_job",
     "register_worker",
 ]

@@ -81,6 +81,15 @@ def decode(text: str | None) -> Any:
     return _parse(text)[0] if text else None
 
 
+def decode_as_stored(text: str) -> Any:
+    """Our own JSON as it would come back from `jsonb`, which puts shorter keys first."""
+    return json.loads(text, object_pairs_hook=_in_stored_order) if "{" in text else decode(text)
+
+
+def _in_stored_order(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return dict(sorted(pairs, key=lambda pair: (len(key := pair[0].encode()), key)))
+
+
 def _keep_float(match: re.Match[str]) -> str:
     # jsonb would hand 1e+23 back as an integer, and a different number.
     return f"{Decimal(match[1]):f}.0" if match[1] else match[0]

@@ -19,6 +19,9 @@ def in_users_terms(advice: str) -> str:
 class IIIError(Exception):
     """The base of every error of ours. Its message names the cause and shows no password."""
 
+    retryable = True
+    """Whether a job gets its other attempts, if its handler lets this through."""
+
     def __str__(self) -> str:
         return in_users_terms(super().__str__())
 
@@ -88,7 +91,17 @@ class JobFailed(IIIError):
 
 
 class WaitTimeout(IIIError, TimeoutError):
-    """The awaited job did not end in time."""
+    """The awaited job did not end in time, or no signal came."""
+
+
+class WorkflowError(IIIError):
+    """A handler used steps or waits in a way that can't work. Its job is dead at once."""
+
+    retryable = False
+
+
+class StepFailed(IIIError):
+    """Stands for a step's recorded error, whose own class can't be rebuilt."""
 
 
 class Snooze(Exception):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,12 +27,20 @@ class Step(Protocol):
 Op: TypeAlias = Generator[Step, Any, T]
 
 
+find_waiter: Callable[[], Callable[[Awaitable[Any]], Any] | None] = type(None)
+"""Gives a way to await from plain code, in a task that has one. `plain_waits.py` sets it."""
+
+tick = itertools.count(1).__next__
+"""A number that only rises, to tell which of two things in this process came first."""
+
+
 def run(op: Op[T]) -> T:
     try:
         step = next(op)
+        wait = find_waiter() if in_event_loop() else None
         while True:
             try:
-                answer = step.run()
+                answer = step.run() if wait is None else wait(step.run_async())
             except BaseException as error:
                 step = op.throw(error)
             else:
@@ -111,7 +120,7 @@ class Blocking:
 
 
 class StallsLoop:
-    """Whether waiting here stops an event loop, as a plain call in an `async def` does."""
+    """Whether waiting here stops an event loop, as a plain call does outside a job's tasks."""
 
     def run(self) -> bool:
         return in_event_loop()

@@ -3,7 +3,8 @@
 from iii_pgqueue.attempt.attempt import Attempt, AttemptContext, current
 from iii_pgqueue.attempt.job import Job, current_job
 from iii_pgqueue.attempt.perform import perform
-from iii_pgqueue.attempt.transaction import PooledTransaction, Transaction
+from iii_pgqueue.attempt.pooled_transaction import PooledTransaction
+from iii_pgqueue.attempt.transaction import Transaction
 
 __all__ = [
     "Attempt",

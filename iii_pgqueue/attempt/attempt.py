@@ -16,23 +16,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from iii_pgqueue import codec
+from iii_pgqueue.attempt.connections import JobConnections
 from iii_pgqueue.attempt.guarded import OVERLAP
 from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.participant import Participant
 from iii_pgqueue.attempt.transaction import Transaction
 from iii_pgqueue.db import attempts, state
+from iii_pgqueue.db import effects as db_effects
 from iii_pgqueue.db.attempts import AttemptId, Failure
-from iii_pgqueue.db.call import Call
-from iii_pgqueue.db.effects import Effects
+from iii_pgqueue.db.call import LOCK_FAILURES, Call, is_setup_fault, is_transient
+from iii_pgqueue.db.effects import Effects, describe, describe_job, describe_key
 from iii_pgqueue.db.enqueue import NewJob
 from iii_pgqueue.db.exchange import Claim, ClaimedJob
-from iii_pgqueue.db.state import StateKey
-from iii_pgqueue.errors import DatabaseUnavailable, Revoked, TransactionError
+from iii_pgqueue.db.session_settings import Values
+from iii_pgqueue.db.state import Increment, StateKey
+from iii_pgqueue.db.steps import StepCommit
+from iii_pgqueue.errors import DatabaseError, DatabaseUnavailable, Revoked, TransactionError
 from iii_pgqueue.sync_async import Await, Op, Sleep, StallsLoop
 
 T = TypeVar("T")
@@ -47,6 +52,7 @@ recorded  the database has that outcome
 """
 
 _BUFFER_BYTES = 4 * 2**20
+_MOST_NOTED = 10
 _REASONS = {
     "timed_out": "the attempt timed out",
     "cancelled": "the job was cancelled",
@@ -74,6 +80,13 @@ class Waiting(NamedTuple):
     """By the monotonic clock."""
 
 
+class Declared(Protocol):
+    """The `Registry` of the client whose job this is, as far as an attempt needs it."""
+
+    immediate: bool
+    handlers: dict[str, Handler]
+
+
 class AttemptContext(Protocol):
     """What an attempt needs from whoever claimed it: a worker, or `testing.drain`."""
 
@@ -82,14 +95,14 @@ class AttemptContext(Protocol):
     stopping: bool
     group_fields: Mapping[str, str | None]
     """For each known queue, the payload field that a job must have."""
+    connections: JobConnections
     resources: Any
     """What the application's lifespan yielded."""
     caller: Context | None
     """The test's context variables, if `testing.drain` runs the attempts in its thread."""
 
     @property
-    def registry(self) -> object:
-        """The `Registry` of the client whose job this is."""
+    def registry(self) -> Declared: ...
 
     def call(self, call: Call) -> Op[str | None]:
         """Run a call outside the job's transaction."""
@@ -97,7 +110,13 @@ class AttemptContext(Protocol):
     def read(self, key: StateKey) -> Op[str | None]:
         """A key's committed value."""
 
+    def commit_steps(self, commit: StepCommit) -> Op[object]:
+        """Try once, perhaps in one commit with other attempts' steps."""
+
     def transaction(self, attempt: Attempt) -> Transaction: ...
+
+    def connect(self, attempt: Attempt, transaction: Transaction) -> Op[None]:
+        """Wait until the transaction has a connection."""
 
 
 class Attempt:
@@ -108,10 +127,21 @@ class Attempt:
     result: str | None = None
     failure: Failure | None = None
     error: BaseException | None = None
+    not_retried = False
+    """Whether the handler's error is none of its `retry_on`."""
+    halt: BaseException | None = None
+    """What any further step or effect raises: a wait has begun, or the attempt can't commit."""
     effects: Effects | None = None
+    buffered = 0
+    """How many effects it has buffered since its last commit."""
+    sent: tuple[str, ...] = ()
+    """Words for a few of the effects that are in its transaction."""
+    on_use: Callable[[], None] | None = None
+    """Called for each use of its effects or its connection."""
     transaction: Transaction | None = None
     job: Any = None
-    """Its `Job`, made on first use."""
+    steps: Any = None
+    """Its `Job` and its `Steps`, made on first use."""
     held: ExitStack | None = None
     """What `enter` has entered."""
     waiting: Waiting | None = None
@@ -172,6 +202,12 @@ class Attempt:
             raise Revoked(_REASONS[self.revoked.outcome])
         if self.state != "running":
             raise Revoked("the attempt has ended")
+        if self.halt is not None:
+            raise self.halt
+
+    def refuse_to_commit(self, why: str) -> None:
+        """Fail the attempt, whatever its handler goes on to do."""
+        self.halt = self.halt or TransactionError(why)
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
@@ -194,14 +230,14 @@ class Attempt:
         return self.held.enter_context(resource)
 
     def read(self, key: StateKey, again: bool = True) -> Op[str | None]:
-        """A key as this attempt sees it. Unless `again`, a value just read will do."""
+        """A key as this attempt sees it, less increments. Unless `again`, the last read will do."""
         if self._opened is not None:
-            return (yield from state.read(self, [key]))[0]
+            return (yield from state.read(self if self.halt is None else self.context, [key]))[0]
         if self.effects is not None and key in self.effects.writes:
             return self.effects.writes[key][1]
         if not again and self._last_read and self._last_read[0] == key:
             return self._last_read[1]
-        value = yield from self.outlast_outage(lambda: self.context.read(key))
+        value = yield from self.retry(lambda: self.context.read(key))
         self._last_read = key, value
         return value
 
@@ -209,7 +245,28 @@ class Attempt:
         """Buffer a state write, if that is possible."""
         if (effects := self._buffer_with_room(len(value or ""))) is not None:
             effects.write(key, self.id, value)
-        return effects is not None
+            return True
+        if self.effects is not None:
+            self.effects.increments.pop(key, None)
+        self.note_sent(describe_key(key))
+        return False
+
+    def buffer_increment(self, key: StateKey, increment: Increment) -> None:
+        """These stay buffered even in a transaction, so that the key is locked only to commit."""
+        self._buffer().increment(key, increment)
+
+    def send_increments(self, key: StateKey | None = None) -> Op[None]:
+        """Move one key's increments, or all, to the transaction, where a query can see them."""
+        if self.effects is not None and (increments := self.effects.increments):
+            moved = Effects()
+            for each in [key] if key else list(increments):
+                for increment in increments.pop(each, ()):
+                    moved.increment(each, increment)
+            if moved.size:
+                yield from db_effects.apply(self, moved)
+
+    def note_sent(self, *words: str) -> None:
+        self.sent += words[: _MOST_NOTED - len(self.sent)]
 
     def buffer_jobs(self, jobs: Sequence[NewJob]) -> bool:
         """Buffer jobs, unless the database may refuse one: the caller must hear."""
@@ -224,18 +281,38 @@ class Attempt:
                     return False
         if (effects := self._buffer_with_room(sum([job.size for job in jobs]))) is not None:
             effects.add_jobs(jobs)
+        else:
+            self.note_sent(describe_job(jobs[0]))
         return effects is not None
 
     def _buffer_with_room(self, size: int) -> Effects | None:
-        self.check()
-        if self._opened is not None:
+        if (
+            self._opened is not None
+            or ((self.effects and self.effects.size) or 0) + size > _BUFFER_BYTES
+        ):
             return None
+        return self._buffer()
+
+    def _buffer(self) -> Effects:
+        self.check()
+        self.buffered += 1
+        if self.on_use is not None:
+            self.on_use()
         if self.effects is None:
             self.effects = Effects()
-        return self.effects if self.effects.size + size <= _BUFFER_BYTES else None
+        return self.effects
 
-    def complete_call(self, lock_timeout_ms: int | None = None) -> Call:
-        return attempts.complete_call(self.attempt_id, self.result, self.effects, lock_timeout_ms)
+    @property
+    def commits_effects(self) -> bool:
+        """Whether the way in which it has ended keeps its effects."""
+        return self.failure is None or self.failure.outcome == "suspended"
+
+    def ending_call(self) -> Call:
+        """Records how it has ended, apart from any exchange."""
+        effects = self.effects if self.commits_effects else None
+        if self.failure is None:
+            return attempts.complete_call(self.attempt_id, self.result, effects)
+        return attempts.end_call(self.attempt_id, self.failure, effects)
 
     def call(self, call: Call) -> Op[str | None]:
         """Run a call in the job's transaction."""
@@ -248,60 +325,95 @@ class Attempt:
         with _lock:
             opened, first = self._opened or Future(), self._opened is None
             self._opened = opened
-        stalls = yield StallsLoop()
         if first:
             opened.set_running_or_notify_cancel()  # so that no waiter can cancel it
             try:
-                yield from self.outlast_outage(self._begin)
+                yield from self.retry(self._begin)
             except BaseException as error:
                 opened.set_exception(error)
                 raise
             opened.set_result(None)
         elif opened.done():
             opened.result()
-        elif stalls:
+        elif (yield StallsLoop()):
             raise TransactionError(OVERLAP)
         else:
             yield Await(opened)
         assert self.transaction is not None
-        if stalls and not self.transaction.stalls_loop:
-            # The lock's holder may be a task that can't go on until this call returns.
-            self.transaction.stalls_loop = True
-            yield from self.transaction.call(attempts.shorten_lock_timeout_call())
         return self.transaction
 
     def _begin(self) -> Op[None]:
-        if self.transaction is not None:
-            yield from self.transaction.close()
         self.transaction = transaction = self.context.transaction(self)
-        transaction.stalls_loop = yield StallsLoop()
-        first = attempts.begin_call(self.attempt_id, self.effects, transaction.stalls_loop)
+        transaction.on_use, transaction.on_check = self._note_use, self.check
         try:
             with self.untimed():
-                yield from transaction.connect()
-            yield from transaction.begin(first)
-        finally:
-            if self.state != "running":  # a task that the handler left behind
-                yield from transaction.close()
-        self.check()
-        self.effects = None
+                self.waiting = self.waiting or Waiting("no connection is free", time.monotonic())
+                yield from self.context.connect(self, transaction)
+            self.waiting = None
+            yield from self._send_buffer(transaction.begin)
+            self.check()  # the handler may have ended, and left this task behind
+        except BaseException:
+            yield from transaction.close()
+            raise
 
-    def outlast_outage(self, operation: Callable[[], Op[T]]) -> Op[T]:
-        """Repeat an operation until there is a connection for it. The outage is not timed."""
-        pause = 0.05
-        while True:
-            self.check()
-            began = time.monotonic()
-            try:
-                return (yield from operation())
-            except DatabaseUnavailable:
-                if (yield StallsLoop()):
-                    self.give_up("released")
-                    raise
-            self.deadline += time.monotonic() - began
-            with self.untimed():
-                yield Sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, 1.0)
+    def resume_transaction(self, settings: Values) -> Op[None]:
+        """After a step has committed the transaction, or rolled it back."""
+        assert self.transaction is not None
+        try:
+            yield from self._send_buffer(partial(self.transaction.resume, settings=settings))
+        except BaseException as error:
+            self.refuse_to_commit(f"the job's transaction could not go on after a step: {error}")
+            raise
+
+    def _send_buffer(self, begin: Callable[[Call], Op[None]]) -> Op[None]:
+        buffer, sent = self.effects, None
+        if buffer is not None:
+            sent = Effects()
+            sent.writes, sent.jobs, sent.size = buffer.writes, buffer.jobs, buffer.size
+        yield from begin(attempts.begin_call(self.attempt_id, sent))
+        if buffer is not None:
+            self.note_sent(*describe(sent, _MOST_NOTED))
+            buffer.writes, buffer.jobs = {}, []
+            self.effects = buffer if buffer.increments else None
+
+    def _note_use(self) -> None:
+        if self.on_use is not None:
+            self.on_use()
+
+    def retry(self, operation: Callable[[], Op[T]]) -> Op[T]:
+        """Repeat a statement of ours while it fails through no fault of the job's.
+
+        `waiting` says why. The timeout's clock stops, unless it is a lock that the job waits for.
+        """
+        pause = 0.01
+        try:
+            while True:
+                if self.revoked is not None or self.state != "running":
+                    self.check()
+                began = time.monotonic()
+                try:
+                    return (yield from operation())
+                except DatabaseError as error:
+                    if not (
+                        isinstance(error, DatabaseUnavailable)
+                        or is_transient(error)
+                        or is_setup_fault(error)
+                    ):
+                        raise
+                    if (yield StallsLoop()):
+                        self.give_up("released", str(error))
+                        raise
+                    self.waiting = Waiting(
+                        str(error), self.waiting.since if self.waiting else began
+                    )
+                    timed = error.sqlstate in LOCK_FAILURES
+                if not timed:
+                    self.deadline += time.monotonic() - began
+                with nullcontext() if timed else self.untimed():
+                    yield Sleep(pause * random.uniform(0.5, 1))
+                pause = min(pause * 2, 0.2 if timed else 1.0)
+        finally:
+            self.waiting = None
 
 
 def attempts_of(

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar, overload
 
 import psycopg
 
 from iii_pgqueue import codec
+from iii_pgqueue.attempt import pending
 from iii_pgqueue.attempt.attempt import Attempt, current
-from iii_pgqueue.db import attempts
-from iii_pgqueue.db.call import LOCK_FAILURES, Call
-from iii_pgqueue.errors import DatabaseError, IIIError
-from iii_pgqueue.sync_async import Invoke, Op, run, run_async, twins
+from iii_pgqueue.attempt.handler import ChildCall
+from iii_pgqueue.attempt.steps import steps_of
+from iii_pgqueue.attempt.waits import waits_of
+from iii_pgqueue.db.enqueue import Duration
+from iii_pgqueue.db.steps import StepId
+from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed
+from iii_pgqueue.sync_async import Op, run, run_async, twins
+
+T = TypeVar("T")
 
 
 class Job:
@@ -27,7 +34,8 @@ class Job:
         self.function_id: str = attempt.handler.id
         self.attempt: int = int(attempt.claimed.attempt)
         self.metadata: dict[str, Any] = details.get("metadata") or {}
-        self.last_progress: Any = details.get("progress")
+        self._last_progress: Any = details.get("progress")
+        self._resumes_by_progress = False
 
     @classmethod
     def of(cls, attempt: Attempt) -> Job:
@@ -61,36 +69,104 @@ class Job:
     async def connection_async(self) -> psycopg.AsyncConnection[Any]:
         return (await run_async(self._attempt.join())).async_connection()
 
-    def _once(self, name: str, fn: Callable[[], Any]) -> Op[Any]:
-        """Call `fn` unless an earlier attempt did, and return its result as JSON holds it."""
-        step = codec.name(name, "the step's name")
-        stored = yield from self._commit(attempts.read_step_call(self._attempt.attempt_id, step))
-        if stored is None:
-            value = codec.encode((yield Invoke(fn)), f"the result of step {step!r}")
-            stored = yield from self._commit(
-                attempts.record_step_call(self._attempt.attempt_id, step, value)
-            )
-        return codec.decode(stored)
-
-    once, once_async = twins(_once)
+    @property
+    def last_progress(self) -> Any:
+        """The last value given to `progress`, in this attempt or an earlier one."""
+        self._resumes_by_progress = True
+        return self._last_progress
 
     def _progress(self, value: Any) -> Op[None]:
         """Record progress at once. It outlives a failed attempt, as `last_progress`."""
         text = codec.encode(value, "progress")
-        yield from self._commit(attempts.record_progress_call(self._attempt.attempt_id, text))
-        self.last_progress = codec.decode(text)
+        self._attempt.check()
+        if not (yield from self._replaying()):
+            yield from pending.record_progress(self._attempt, text)
+            self._last_progress = codec.decode(text)
 
     progress, progress_async = twins(_progress)
 
-    def _commit(self, call: Call) -> Op[str | None]:
-        attempt = self._attempt
-        while True:
-            try:
-                return (yield from attempt.outlast_outage(lambda: attempt.context.call(call)))
-            except DatabaseError as error:
-                # Someone is cancelling the job or taking it back. The next try will tell.
-                if error.sqlstate not in LOCK_FAILURES:
-                    raise
+    def _replaying(self) -> Op[bool]:
+        """Whether the handler is still behind where an earlier run got to."""
+        details = self._attempt.claimed.details()
+        # A handler that skips ahead by `last_progress` may never pass its last recorded step.
+        if not details.get("has_steps") or (self._resumes_by_progress and not details["wait_step"]):
+            return False
+        steps = steps_of(self._attempt)
+        yield from steps.load()
+        return steps.last_recorded is not None
+
+    def _once(self, name: str, fn: Callable[[], Any]) -> Op[Any]:
+        """Call `fn` unless an earlier run did, and return its result as JSON holds it.
+
+        What `fn` does in the database commits with the record of the step.
+        """
+        return steps_of(self._attempt).once(_step_name(name), fn)
+
+    once, once_async = twins(_once)
+
+    def _has_step(self, name: str) -> Op[bool]:
+        """Whether a step of this name is recorded."""
+        return StepId(_step_name(name)) in (yield from steps_of(self._attempt).load())
+
+    has_step, has_step_async = twins(_has_step)
+
+    def call(self, name: str, call: ChildCall[T]) -> T:
+        """Enqueue a child once, wait for it, and return its result. Raises `JobFailed`."""
+        result: T = run(waits_of(self._attempt).call(_step_name(name), call))
+        return result
+
+    async def call_async(self, name: str, call: ChildCall[T]) -> T:
+        result: T = await run_async(waits_of(self._attempt).call(_step_name(name), call))
+        return result
+
+    @overload
+    def gather(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    def gather(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: bool
+    ) -> list[T | JobFailed]: ...
+    def gather(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Enqueue children once, wait for them all, and return their results in order."""
+        return run(waits_of(self._attempt).gather(_step_name(name), calls, return_exceptions))
+
+    @overload
+    async def gather_async(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    async def gather_async(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: bool
+    ) -> list[T | JobFailed]: ...
+    async def gather_async(
+        self, name: str, calls: Iterable[ChildCall[T]], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        waits = waits_of(self._attempt)
+        return await run_async(waits.gather(_step_name(name), calls, return_exceptions))
+
+    def _sleep(self, name: str, until: Duration | datetime) -> Op[None]:
+        """Wait for a duration, or until a time."""
+        if not isinstance(until, datetime):
+            return waits_of(self._attempt).sleep(_step_name(name), codec.seconds(until, "a sleep"))
+        if until.utcoffset() is None or not 1970 < until.year < 9999:
+            raise InvalidInput("a sleep's end must have a time zone, and a year from 1971 to 9998")
+        return waits_of(self._attempt).sleep(_step_name(name), until.astimezone(UTC))
+
+    sleep, sleep_async = twins(_sleep)
+
+    def _wait_for(self, name: str, timeout: Duration | None = None) -> Op[Any]:
+        """The data of the next signal with this name. Raises `WaitTimeout`."""
+        seconds = None if timeout is None else codec.seconds(timeout, "timeout")
+        return waits_of(self._attempt).wait_for(_step_name(name), seconds)
+
+    wait_for, wait_for_async = twins(_wait_for)
+
+
+def _step_name(name: str) -> str:
+    return codec.name(name, "the step's name")
 
 
 def current_attempt() -> Attempt:

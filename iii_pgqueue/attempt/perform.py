@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 from iii_pgqueue import codec
+from iii_pgqueue.attempt import pending
 from iii_pgqueue.attempt.attempt import Attempt, current
-from iii_pgqueue.attempt.failure import failure_of
+from iii_pgqueue.attempt.failure import failure_of, sole_error
 from iii_pgqueue.attempt.job import Job
 from iii_pgqueue.attempt.registry import Registry
+from iii_pgqueue.attempt.steps import steps_of
 from iii_pgqueue.attempt.triggered import RECEIPT_KEY, passes_condition, replace_inherited_receipt
-from iii_pgqueue.errors import InvalidInput
+from iii_pgqueue.attempt.waits import Suspended, require_wait_reached, waits_of
+from iii_pgqueue.db.attempts import Failure
+from iii_pgqueue.errors import InvalidInput, WorkflowError
 from iii_pgqueue.sync_async import Invoke, Op
+
+Hook = Callable[[Job], Iterator[None] | AsyncIterator[None]]
 
 
 def perform(attempt: Attempt, registry: Registry) -> Op[None]:
@@ -29,16 +37,19 @@ def perform(attempt: Attempt, registry: Registry) -> Op[None]:
 def _body(attempt: Attempt, registry: Registry) -> Op[None]:
     try:
         hooks = registry.around_job
-        yield from _within(hooks, attempt, registry) if hooks else _handle(attempt, registry)
+        suspension = (
+            yield from _within(hooks, attempt, registry) if hooks else _handle(attempt, registry)
+        )
         if attempt.has_participants:
             yield from _flush(attempt)  # what the hooks added
             for participant in attempt.participants:
                 yield from participant.before_commit()
+        attempt.failure = suspension
         if attempt.transaction is None:
             attempt.state = "ended"
             return
         attempt.state = "returned"
-        yield from attempt.transaction.commit(attempt.complete_call())
+        yield from attempt.transaction.commit(attempt.ending_call())
         attempt.state = "recorded"
     finally:
         if attempt.state == "running":
@@ -47,7 +58,8 @@ def _body(attempt: Attempt, registry: Registry) -> Op[None]:
             yield from attempt.transaction.close()
 
 
-def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
+def _handle(attempt: Attempt, registry: Registry) -> Op[Failure | None]:
+    """Call the handler. Returns its suspension, if it has begun a wait."""
     handler = attempt.handler
     if attempt.revoked is not None:
         attempt.check()
@@ -61,16 +73,31 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
         else:
             payload[RECEIPT_KEY] = attempt.id
     try:
-        skipped = handler.id in registry.conditions and not (
-            yield from passes_condition(attempt, registry)
+        skipped = (
+            handler.id in registry.conditions
+            and not attempt.claimed.details().get("has_steps")
+            and not (yield from passes_condition(attempt, registry))
         )
         value = None if skipped else (yield Invoke(handler.function, payload))
-        if attempt.has_participants:
+        if attempt.has_participants and attempt.halt is None:
             yield from _flush(attempt)
     except BaseException as error:
         if attempt.held is not None:
             attempt.held.__exit__(type(error), error, error.__traceback__)
+        if isinstance(attempt.halt, Suspended) and (
+            suspension := (yield from waits_of(attempt).conclude(error))
+        ):
+            return suspension
+        if isinstance(attempt.halt, WorkflowError) and attempt.halt is not error:
+            raise attempt.halt from error
+        if handler.retry_on is not None and not isinstance(sole_error(error), handler.retry_on):
+            attempt.not_retried = True
         raise
+    if attempt.halt is not None:
+        yield from waits_of(attempt).conclude(None)
+        raise attempt.halt
+    if attempt.claimed.extras:
+        require_wait_reached(attempt)
     if attempt.held is not None:
         attempt.held.close()
     # A handler that held the GIL kept the watchdog from seeing this.
@@ -78,10 +105,11 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[None]:
         attempt.give_up("timed_out")
     if attempt.revoked is not None:
         attempt.check()
-    if handler.encode_result is not None:
+    if handler.encode_result is not None and not skipped:
         attempt.result = handler.encode_result(value)
     elif value is not None:
         attempt.result = codec.encode(value, "the handler's result")
+    return None
 
 
 def _flush(attempt: Attempt) -> Op[None]:
@@ -89,20 +117,34 @@ def _flush(attempt: Attempt) -> Op[None]:
         yield from participant.flush()
 
 
-def _within(
-    hooks: Sequence[Callable[[Job], Iterator[None]]], attempt: Attempt, registry: Registry
-) -> Op[None]:
+def _within(hooks: Sequence[Hook], attempt: Attempt, registry: Registry) -> Op[Failure | None]:
     """Run the handler inside each hook. One that catches its error does not undo it."""
+    if not hooks:
+        if attempt.buffered or attempt.transaction or attempt.has_participants:
+            steps_of(attempt).clean = yield from pending.tally(attempt)
+        return (yield from _handle(attempt, registry))
     hook = hooks[0](Job.of(attempt))
-    next(hook, None)
+    if isinstance(hook, AsyncIterator) and not attempt.handler.is_async:
+        return (yield from _within(hooks[1:], attempt, registry))
+    yield from _resume(hook, None)
     try:
-        yield from (
-            _within(hooks[1:], attempt, registry) if hooks[1:] else _handle(attempt, registry)
-        )
+        suspension = yield from _within(hooks[1:], attempt, registry)
     except BaseException as error:
-        try:
-            hook.throw(error)  # type: ignore[attr-defined]
-        except StopIteration:
-            raise error from error.__cause__
+        yield from _resume(hook, error)
         raise
-    next(hook, None)
+    yield from _resume(hook, None)
+    return suspension
+
+
+def _resume(hook: Any, error: BaseException | None) -> Op[None]:
+    """Run a hook up to its `yield`, or from there to its end."""
+    if isinstance(hook, AsyncIterator):
+        yield Invoke(_resume_async, hook, error)
+        return
+    with suppress(StopIteration):
+        next(hook) if error is None else hook.throw(error)
+
+
+async def _resume_async(hook: Any, error: BaseException | None) -> None:
+    with suppress(StopAsyncIteration):
+        await (anext(hook) if error is None else hook.athrow(error))

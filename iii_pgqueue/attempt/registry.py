@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.integration import Integration
 from iii_pgqueue.attempt.job import Job
 from iii_pgqueue.attempt.origin import Origin
+from iii_pgqueue.db.attempts import RetryOptions
 from iii_pgqueue.db.topics import Subscription
 from iii_pgqueue.errors import InvalidInput
 
@@ -37,7 +38,9 @@ class Registry:
     conditions: dict[str, list[Condition]] = field(default_factory=dict)
     """By the function that they guard."""
     on_enqueue: list[Callable[[EnqueueRequest], object]] = field(default_factory=list)
-    around_job: list[Callable[[Job], Iterator[None]]] = field(default_factory=list)
+    around_job: list[Callable[[Job], Iterator[None] | AsyncIterator[None]]] = field(
+        default_factory=list
+    )
     lifespan: Callable[[], Any] | None = None
     """A generator function, `def` or `async def`."""
     after_death: list[Callable[[Attempt], object]] = field(default_factory=list)
@@ -45,6 +48,8 @@ class Registry:
     before_exit: list[Callable[[], object]] = field(default_factory=list)
     """For telemetry: flushes it, in a forked worker, which runs no inherited `atexit` hook."""
     integration: Integration = field(default_factory=Integration)
+    immediate: bool = False
+    """Whether a handler's state writes and enqueues commit as they are made."""
     version: int = 0
     """Rises with each declaration, so that a running worker notices."""
 
@@ -61,6 +66,21 @@ class Registry:
         """A stored result as its task returned it. Any other function's stays plain JSON."""
         handler = self.handlers.get(function_id)
         return handler.rebuild_result(value) if handler and handler.rebuild_result else value
+
+    def retry_options(self) -> dict[str, RetryOptions]:
+        """Those of each function that has any."""
+        found: dict[str, RetryOptions] = {}
+        for handler in list(self.handlers.values()):
+            options: RetryOptions = {}
+            if handler.max_retries is not None:
+                options["max_retries"] = handler.max_retries
+            if isinstance(handler.backoff, int | float):
+                options["backoff_ms"] = round(handler.backoff * 1000)
+            if handler.on_dead is not None:
+                options["on_dead"] = handler.on_dead
+            if options:
+                found[handler.id] = options
+        return found
 
     def by_number(self) -> dict[str, Handler]:
         """The handlers by their place in a worker's declaration, as a claim names them."""

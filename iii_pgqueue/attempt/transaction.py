@@ -1,36 +1,43 @@
-"""The transaction that a job gets when buffering its effects won't do."""
+"""The transaction that a job gets when buffering its effects won't do.
+
+A step with effects commits it, and the job goes on in a new one on the same connection.
+"""
 
 from __future__ import annotations
 
-import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import psycopg
+from psycopg.adapt import AdaptersMap
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
+from psycopg.sql import Composable
 
-from iii_pgqueue.attempt.guarded import GuardedAsyncConnection, GuardedConnection
+from iii_pgqueue import codec
+from iii_pgqueue.attempt.guarded import GuardedAsyncConnection, GuardedConnection, Turn
+from iii_pgqueue.db import attempts, session_settings
 from iii_pgqueue.db.attempts import GUARD, NO_GUARD, UNGUARD
-from iii_pgqueue.db.call import Call, server_error, sqlstate_of
-from iii_pgqueue.db.connection import BEGIN, Connection
+from iii_pgqueue.db.call import Call
+from iii_pgqueue.db.connection import BEGIN
 from iii_pgqueue.db.drivers import Borrowed
-from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.db.session_settings import TIMEOUTS, Values
 from iii_pgqueue.errors import DatabaseError, TransactionError
-from iii_pgqueue.sync_async import Blocking, Op, StallsLoop, in_event_loop
+from iii_pgqueue.sync_async import Op, StallsLoop, in_event_loop
+
+Statements = Sequence[Call | str]
 
 SWALLOWED = "the handler went on after an SQL error, which had aborted the job's transaction"
 ENDED = "the handler ended the job's transaction, which commits only with the job"
+OVER = "the job's transaction has ended"
+OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
-_OWN_ROLE = "reset role"  # a handler may have taken one that can't see our schema
-_OVER = "the job's transaction has ended"
-_OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
-_TIMEOUT = 30.0
-# The job's own timeout ends with its handler. This is long, for deferred constraints.
-_COMMIT_TIMEOUT = 600.0
+_LIFT_TIMEOUTS = [f"set local {name} = 0" for name in TIMEOUTS]
+_CATALOG_SECONDS = 60.0
+_catalog_names: dict[object, tuple[float, list[str]]] = {}
 
 
 class Transaction(ABC):
@@ -38,8 +45,6 @@ class Transaction(ABC):
 
     broken = False
     """Whether its connection was lost, which is not the job's fault."""
-    stalls_loop = False
-    """Whether a plain call in an `async def` has used it."""
     misuse: TransactionError | None = None
     owner: object = None
     """The framework's object for its connection, if it is not one of ours."""
@@ -47,13 +52,27 @@ class Transaction(ABC):
     """The ORM sessions that use it. They are closed just before it commits or rolls back."""
     before_call: Callable[[], Op[None]] | None = None
     """Lets ORM sessions choose the savepoint that each call of ours falls in."""
+    on_use: Callable[[], None] | None = None
+    on_check: Callable[[], None] | None = None
+    on_close: Callable[[], object] | None = None
+    open_blocks = 0
+    sees_all_use = False
+    """Whether the connection can be reached only through objects that call `note_use`."""
+    _has_timeouts = False
+    _restores_settings = True
+    """Whether each setting's old value must be read before it is changed, to put it back."""
+    _used = False
+    """Whether it may have done something since its effects were last counted."""
+    _counted = (0, 0)
+    _probes = 0
     _plain: GuardedConnection | None = None
     _async: GuardedAsyncConnection | None = None
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.turn = Turn()
         """Held for each query, since its sync and async connections share one socket."""
-        self.awaiting = False
+        self._old_settings: dict[str, str | None] = {}
+        """Each setting that the handler may have changed."""
 
     @property
     @abstractmethod
@@ -69,23 +88,21 @@ class Transaction(ABC):
         """Open it, at READ COMMITTED."""
 
     @abstractmethod
+    def _send(self, statements: Statements, answer_at: int | None = None) -> Op[str | None]:
+        """Run statements of ours together. Returns the answer of the one at `answer_at`."""
+
+    @abstractmethod
     def _commit(self, last: Call) -> Op[object]: ...
 
     @abstractmethod
     def _close(self) -> Op[None]: ...
 
+    @abstractmethod
+    def _database(self) -> object:
+        """What tells its database from others."""
+
     def _status(self) -> int:
         return self.pgconn.transaction_status
-
-    def call(self, call: Call) -> Op[str | None]:
-        if self.before_call is not None:
-            yield from self.before_call()
-        return (yield from self._call(call))
-
-    def _call(self, call: Call) -> Op[str | None]:
-        plain = not in_event_loop() or (yield StallsLoop())
-        connection = self.connection() if plain else self.async_connection()
-        return (yield from Borrowed(connection).call(call))
 
     def connection(self) -> psycopg.Connection[Any]:
         self._plain = self._plain or GuardedConnection.of(self)
@@ -95,150 +112,154 @@ class Transaction(ABC):
         self._async = self._async or GuardedAsyncConnection.of(self)
         return self._async
 
-    def another_connection(self) -> psycopg.Connection[Any]:
-        """The same session as `connection`, for an ORM to set its own adapters on."""
-        return GuardedConnection.of(self)
+    def another_connection(self, adapters: AdaptersMap | None = None) -> psycopg.Connection[Any]:
+        """The same session as `connection`, with an ORM's own adapters."""
+        return GuardedConnection.of(self, adapters)
+
+    def check(self) -> None:
+        if self.on_check is not None:
+            self.on_check()
+
+    def note_use(self) -> None:
+        """The handler is about to send something."""
+        _ = self._status()  # which raises once the transaction has ended
+        self._used = True
+        if self.on_use is not None:
+            self.on_use()
+
+    def before_statement(self, statement: object, parameters: object) -> Op[None] | None:
+        """Be shown a statement of the handler's. Returns what must be run first, if anything."""
+        if isinstance(statement, Composable):
+            statement = statement.as_string()
+        elif isinstance(statement, bytes):
+            statement = statement.decode(errors="replace")
+        if not isinstance(statement, str):
+            return None
+        names = session_settings.names_in(statement, parameters)
+        new = [name for name in names if name not in self._old_settings]
+        return self._remember(new) if new else None
+
+    def _remember(self, names: list[str]) -> Op[None]:
+        if self._restores_settings and self._status() == TransactionStatus.INTRANS:
+            values = yield from self._send([session_settings.read(names)], 0)
+            self._old_settings.update(codec.decode(values))
+        elif not self._restores_settings:
+            self._old_settings.update(dict.fromkeys(names))
+
+    def _names_in_catalog(self) -> Op[list[str]]:
+        """The application's own functions can change settings that no statement of a job names."""
+        read_at, names = _catalog_names.get(self._database(), (0.0, []))
+        if not read_at or time.monotonic() > read_at + _CATALOG_SECONDS:
+            found = yield from self._send([session_settings.NAMES_IN_CATALOG], 0)
+            names = (found or "").split()
+            _catalog_names[self._database()] = time.monotonic(), names
+        return names
+
+    def _own_role(self) -> list[str]:
+        """The handler may have taken a role that can't see our schema."""
+        if "role" not in self._old_settings:
+            return []
+        return session_settings.restore({"role": self._old_settings["role"]}, local=True)
+
+    def _ours(self, call: Call) -> list[Call | str]:
+        """A call that ends the transaction. It runs as our role, and for as long as it takes."""
+        untimed = _LIFT_TIMEOUTS if self._has_timeouts else []
+        return [UNGUARD, *self._own_role(), *untimed, call]
+
+    def call(self, call: Call) -> Op[str | None]:
+        if self.before_call is not None:
+            yield from self.before_call()
+        self.note_use()
+        if not self._has_timeouts or self._status() != TransactionStatus.INTRANS:
+            return (yield from self._call(call))
+        # They are meant for the application's statements. Ours would abort the handler's work.
+        usual = codec.decode(
+            (yield from self._send([session_settings.read(TIMEOUTS), *_LIFT_TIMEOUTS], 0))
+        )
+        answer = yield from self._call(call)
+        yield from self._send(session_settings.restore(usual, local=True))
+        return answer
+
+    def _call(self, call: Call) -> Op[str | None]:
+        plain = not in_event_loop() or (yield StallsLoop())
+        connection = self.connection() if plain else self.async_connection()
+        return (yield from Borrowed(connection).call(call))
+
+    def count_effects(self) -> Op[tuple[int, int]]:
+        """How many of the handler's commands have written, and how many other locks it holds."""
+        if self._used or not self.sees_all_use:
+            self._require_usable()
+            self._used = False
+            before = ["savepoint iii_probe", *self._own_role()]
+            after = ["rollback to iii_probe", "release iii_probe"]
+            probe: Statements = [*before, attempts.transaction_effects_call(), *after]
+            commands, locks = codec.decode((yield from self._send(probe, len(before))))
+            self._probes += commands > 0
+            self._counted = commands - self._probes, locks
+        return self._counted
+
+    def read_settings(self) -> Op[Values]:
+        """What `resume` needs to carry the handler's SET LOCAL and its role past a commit."""
+        if not (names := {*self._old_settings, *(yield from self._names_in_catalog())}):
+            return {}
+        values = codec.decode((yield from self._send([session_settings.read(names)], 0)))
+        return {name: value for name, value in values.items() if value is not None}
+
+    def savepoint(self) -> Op[object]:
+        return self._send(["savepoint iii_step"])
+
+    def roll_back_to_savepoint(self) -> Op[object]:
+        self._used = True
+        return self._send(["rollback to iii_step"])
+
+    def commit_and_go_on(self, last: Call) -> Op[None]:
+        """Chained, since a pooler would give the session away between two transactions."""
+        yield from self._guarding(self._send([*self._ours(last), "commit and chain"]))
+
+    def roll_back_and_go_on(self) -> Op[object]:
+        # After a COMMIT that failed there is no transaction to chain to.
+        return self._send(["rollback and chain" if self._status() in OPEN else BEGIN])
+
+    def resume(self, first: Call, settings: Values) -> Op[None]:
+        """Make the transaction that was chained the job's."""
+        self._used, self._counted, self._probes = False, (0, 0), 0
+        untimed = ["set local statement_timeout = 0"] if self._has_timeouts else []
+        timed = ["set local statement_timeout to default"] if self._has_timeouts else []
+        kept = session_settings.restore(settings, local=True)
+        yield from self._send([*self._own_role(), *untimed, first, GUARD, *timed, *kept])
 
     def commit(self, last: Call) -> Op[None]:
+        self._require_usable()
+        if self.borrowers is not None:
+            self.borrowers.close()
+        yield from self._guarding(self._commit(last))
+
+    def _require_usable(self) -> None:
         if self.misuse:
             raise self.misuse
         if self._status() == TransactionStatus.INERROR:
             raise TransactionError(SWALLOWED)
+
+    def _guarding(self, commit: Op[object]) -> Op[None]:
+        self._require_usable()
         if self._status() == TransactionStatus.ACTIVE:
             raise TransactionError("the handler returned while a query of its own was running")
-        if self.borrowers is not None:
-            self.borrowers.close()
         try:
-            yield from self._commit(last)
+            yield from commit
         except DatabaseError as error:
             if error.sqlstate == NO_GUARD:
-                raise TransactionError(ENDED) from None
+                self.misuse = TransactionError(ENDED)
+                raise self.misuse from None
             raise
 
     def close(self) -> Op[None]:
         """Roll back whatever is not committed, and give up the connection. Never raises."""
-        if self.borrowers is not None:
-            with suppress(Exception):
-                self.borrowers.__exit__(TransactionError, TransactionError(_OVER), None)
-        yield from self._close()
-
-
-class PooledTransaction(Transaction):
-    def __init__(self, pool: Pool) -> None:
-        super().__init__()
-        self._pool = pool
-        self._connection: Connection | None = None
-
-    @property
-    def _own(self) -> Connection:
-        if self._connection is None:
-            raise TransactionError(_OVER)
-        return self._connection
-
-    @property
-    def pgconn(self) -> PGconn:
-        return self._own.pgconn
-
-    def connect(self) -> Op[None]:
-        self._connection = yield from self._pool.acquire()
-
-    def begin(self, first: Call) -> Op[None]:
-        yield from self._own.batch([BEGIN, first, GUARD])
-
-    def _commit(self, last: Call) -> Op[object]:
-        # The next job on this connection must not inherit a setting, such as a tenant's.
-        return self._own.batch([UNGUARD, _OWN_ROLE, last, "commit", "reset all"], _COMMIT_TIMEOUT)
-
-    def _close(self) -> Op[None]:
-        connection, self._connection = self._connection, None
-        if connection is None:
-            return
         try:
-            if connection.pgconn.transaction_status in _OPEN:
-                with suppress(DatabaseError):
-                    yield from connection.batch(["rollback"], _TIMEOUT)
+            if self.borrowers is not None:
+                with suppress(Exception):
+                    self.borrowers.__exit__(TransactionError, TransactionError(OVER), None)
+            yield from self._close()
         finally:
-            self.broken = connection.broken  # the rollback may be the first to find out
-            self._pool.release(connection)
-
-
-class DriverTransaction(Transaction):
-    """On a psycopg or psycopg2 connection that is lent to us with no transaction open."""
-
-    def __init__(self, driver: Any = None, owner: object = None) -> None:
-        super().__init__()
-        self._driver = driver
-        self.owner = owner
-
-    @property
-    def driver(self) -> Any:
-        if self._driver is None:
-            raise TransactionError(_OVER)
-        return self._driver
-
-    @property
-    def _psycopg2(self) -> bool:
-        return not hasattr(self.driver, "pgconn")
-
-    @property
-    def pgconn(self) -> PGconn:
-        if self._psycopg2:
-            raise TransactionError("the job's connection is psycopg2's, which has no async form")
-        pgconn: PGconn = self.driver.pgconn
-        return pgconn
-
-    def _status(self) -> int:
-        return (
-            TransactionStatus.UNKNOWN if self.driver.closed else self.driver.info.transaction_status
-        )
-
-    def connection(self) -> psycopg.Connection[Any]:
-        return self.driver if self._psycopg2 else super().connection()
-
-    def _call(self, call: Call) -> Op[str | None]:
-        return Borrowed(self.driver).call(call)
-
-    def begin(self, first: Call) -> Op[None]:
-        # Unless it is in autocommit, the driver sends a BEGIN of its own.
-        start = (
-            BEGIN if self.driver.autocommit else "set transaction isolation level read committed"
-        )
-        yield self._batch([start, first, GUARD])
-
-    def _commit(self, last: Call) -> Op[object]:
-        yield self._batch([UNGUARD, last], "commit")
-        return None
-
-    def _close(self) -> Op[None]:
-        if self._driver is None:
-            return
-        try:
-            with suppress(DatabaseError):
-                yield from self._undo()
-        finally:
-            self.broken, self._driver = bool(self._driver.closed), None
-
-    def _undo(self) -> Op[None]:
-        if self._status() in _OPEN:
-            yield self._batch([], "rollback")
-
-    def _batch(self, statements: Sequence[Call | str], end: str | None = None) -> Blocking:
-        return Blocking(partial(self._execute, statements, end))
-
-    def _execute(self, statements: Sequence[Call | str], end: str | None) -> None:
-        """One round trip, which takes arguments that are bound on this side."""
-        driver = self.driver
-        # psycopg2 tracks the transaction by itself, so it must be the one to end it.
-        apart = end is not None and self._psycopg2 and not driver.autocommit
-        texts = [each if isinstance(each, str) else each.sql() for each in statements]
-        texts += [end] if end and not apart else []
-        arguments = [a for each in statements if isinstance(each, Call) for a in each.arguments]
-        try:
-            if texts:
-                opened = driver.cursor() if self._psycopg2 else psycopg.ClientCursor(driver)
-                with closing(opened) as cursor:
-                    cursor.execute("; ".join(texts), arguments)
-            if end and apart:
-                getattr(driver, end)()
-        except driver.Error as error:
-            raise server_error(sqlstate_of(error), str(error).partition("\n")[0]) from error
+            on_close, self.on_close, self.on_use, self.on_check = self.on_close, None, None, None
+            if on_close is not None:
+                on_close()

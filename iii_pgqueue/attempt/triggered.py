@@ -20,7 +20,7 @@ def replace_inherited_receipt(attempt: Attempt, payload: dict[str, Any]) -> Op[N
     A handler that passes its payload on would otherwise give its receipt to the next job too, and
     the two would share an idempotency key.
     """
-    record = yield from attempt.outlast_outage(lambda: jobs.find(attempt.context, attempt.id))
+    record = yield from attempt.retry(lambda: jobs.find(attempt.context, attempt.id))
     if record is not None and record.parent_id and payload[RECEIPT_KEY] == record.parent_id:
         payload[RECEIPT_KEY] = attempt.id
 

@@ -33,7 +33,7 @@ from iii_pgqueue.client.request_keys import check_keys
 from iii_pgqueue.client.task import P, T, Task, TaskDecorator
 from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
-from iii_pgqueue.db import jobs, receipts
+from iii_pgqueue.db import jobs, receipts, steps
 from iii_pgqueue.db.enqueue import Duration
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 EnqueueHook = TypeVar("EnqueueHook", bound=Callable[[EnqueueRequest], object])
 LifespanHook = TypeVar("LifespanHook", bound=Callable[[], object])
-JobHook = TypeVar("JobHook", bound=Callable[[Job], Iterator[None]])
+JobHook = TypeVar("JobHook", bound=Callable[[Job], Iterator[None] | AsyncIterator[None]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,8 @@ class InitOptions:
     worker_name: str | None = None
     config: ConfigSource = None
     """The path of `iii-config.yaml`, or what it would hold."""
+    state: Literal["transactional", "immediate"] = "transactional"
+    """With `immediate`, as in iii, a handler's state writes and enqueues commit at once."""
 
 
 def register_worker(address: str | None = None, options: InitOptions | None = None) -> Client:
@@ -69,6 +71,9 @@ class Client:
         self.internals = Internals(url, self.options.config, self.options.worker_name)
         self.state = self.internals.state
         self._registry = self.internals.registry
+        if self.options.state not in ("transactional", "immediate"):
+            raise InvalidInput('state must be "transactional" or "immediate"')
+        self._registry.immediate = self.options.state == "immediate"
         self._router = self.internals.router
         self._producer = self.internals.producer
         self.schedules = schedules.Schedules(self._producer)
@@ -123,9 +128,11 @@ class Client:
 
     def around_job(self, hook: JobHook) -> JobHook:
         """Run each handler at the `yield` of the generator `hook(job)`."""
-        yields: bool = inspect.isgeneratorfunction(hook)
+        yields: bool = inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)
         if not yields:
-            raise InvalidInput("an around_job hook must be a `def` that yields once")
+            raise InvalidInput(
+                "an around_job hook must be a `def` or an `async def` that yields once"
+            )
         self._registry.around_job.append(hook)
         return hook
 
@@ -243,6 +250,23 @@ class Client:
         return jobs.cancel(target, receipt, running)
 
     cancel, cancel_async = twins(_cancel)
+
+    def _signal(
+        self,
+        receipt: str,
+        name: str,
+        data: Any = None,
+        *,
+        dedupe_key: object = None,
+        connection: object = None,
+    ) -> Op[bool]:
+        """Send a job a signal for its `wait_for`. False if it has completed or was cancelled."""
+        receipt, name = receipts.parse(receipt), codec.name(name, "the signal's name")
+        key = None if dedupe_key is None else codec.name(dedupe_key, "dedupe_key")
+        text = codec.encode(data, "the signal's data")
+        return steps.send_signal(self._router.target(connection), receipt, name, text, key)
+
+    signal, signal_async = twins(_signal)
 
     def _trigger(self, request: Mapping[str, Any], connection: object = None) -> Op[Any]:
         """iii's `trigger({"function_id", "payload", "action"})`."""

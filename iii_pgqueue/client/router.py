@@ -52,7 +52,13 @@ class Router:
     def target(self, connection: object = None, locking: bool = False) -> Executor:
         if connection is None:
             connection = self.registry.integration.connection(locking)
-        return (self.attempt() or self.pool) if connection is None else Borrowed(connection)
+        if connection is not None:
+            return Borrowed(connection)
+        attempt = self.attempt()
+        if attempt is not None and self.registry.immediate:
+            attempt.check()
+            return attempt.context
+        return attempt or self.pool
 
     def reader(self, connection: object = None) -> Executor:
         """Like `target`, but it opens no transaction for a job that has none."""

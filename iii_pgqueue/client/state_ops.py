@@ -19,14 +19,14 @@ def apply(stored: str | None, ops: Sequence[Mapping[str, Any]]) -> str:
     # Through the codec, so that the caller's objects are neither changed nor of foreign types.
     for number, op in enumerate(codec.decode(codec.encode(ops, "ops"))):
         try:
-            path = _path(op)
+            path = path_of(op)
             value = _at(value, path, _edit(op, path))
         except InvalidInput as error:
             raise InvalidInput(f"ops[{number}]: {error}") from None
     return codec.encode(None if value is _ABSENT else value, "the updated value")
 
 
-def _path(op: object) -> list[str]:
+def path_of(op: object) -> list[str]:
     if not isinstance(op, dict):
         raise InvalidInput("expected an object with `type` and `path`")
     path = op.get("path")

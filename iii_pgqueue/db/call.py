@@ -18,6 +18,7 @@ from iii_pgqueue.errors import (
     SchemaError,
     TransactionError,
     UnknownQueue,
+    WorkflowError,
 )
 from iii_pgqueue.sync_async import Op
 
@@ -36,6 +37,7 @@ _OURS: dict[str | None, type[IIIError]] = {
     "II004": TransactionError,
     "II005": UnknownQueue,
     "II006": SchemaError,
+    "II007": WorkflowError,
 }
 
 

@@ -18,6 +18,7 @@ from psycopg.sql import quote
 
 from iii_pgqueue.db import login
 from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
+from iii_pgqueue.db.session_settings import HAS_TIMEOUTS
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import Op, run
 
@@ -25,7 +26,7 @@ BEGIN = "begin isolation level read committed"
 OWN_ROLE = "reset role"
 """Returns to the connection's role, which may be one that it took after logging in."""
 
-_PROBE = """select pg_catalog.pg_backend_pid() || ' '
+_PROBE = f"""select pg_catalog.pg_backend_pid() || ' ' || {HAS_TIMEOUTS} || ' '
     || pg_catalog.current_setting('default_transaction_isolation')"""
 
 
@@ -42,7 +43,10 @@ class Connection:
         self.pgconn = driver.pgconn
         self._socket = _Socket(self.pgconn.socket)
         self.idle_since = time.monotonic()
-        pid, isolation = str(*run(self.batch([_PROBE], connect_timeout))).split(" ", 1)
+        pid, timeouts, isolation = str(*run(self.batch([_PROBE], connect_timeout))).split(" ", 2)
+        self.has_timeouts = timeouts == "true"
+        """Whether its role or its URL sets `lock_timeout` or `statement_timeout`."""
+        self.takes_role = role is not None
         self.pooled = int(pid) != self.pgconn.backend_pid
         self._read_committed = isolation == "read committed"
         if role is not None:

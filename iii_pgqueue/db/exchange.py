@@ -50,7 +50,7 @@ class ClaimedJob(NamedTuple):
     payload: str
 
     def details(self) -> dict[str, Any]:
-        """`metadata` and `progress`, for a job that has either."""
+        """`metadata`, `progress`, `has_steps`, `wait_step` and `wait_occurrence`, if it has any."""
         return decode(self.extras) or {}
 
 

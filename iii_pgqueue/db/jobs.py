@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypedDict, Unpack, get_args
 
 from iii_pgqueue import codec
 from iii_pgqueue.db.call import Call, Executor, os_user
@@ -14,7 +14,7 @@ from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.sync_async import Op
 
 Status: TypeAlias = Literal[
-    "scheduled", "queued", "running", "retrying", "completed", "cancelled", "dead"
+    "scheduled", "queued", "running", "retrying", "suspended", "completed", "cancelled", "dead"
 ]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
@@ -60,6 +60,15 @@ def encode_filter(wanted: Filter) -> str:
     return codec.encode({k: v for k, v in wanted.items() if v is not None}, "the filter")
 
 
+class Awaited(NamedTuple):
+    """The children that a job has called or gathered, and how many have ended in each way."""
+
+    total: int = 0
+    completed: int = 0
+    dead: int = 0
+    cancelled: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class JobRecord:
     """A row of `iii.job_status`."""
@@ -82,10 +91,12 @@ class JobRecord:
     last_error: str | None
     parent_id: str | None
     progress: Any
+    awaited: Awaited = Awaited()  # noqa: RUF009
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
-        values = {field.name: row[field.name] for field in fields(cls)}
+        values: dict[str, Any] = {field.name: row.get(field.name) for field in fields(cls)}
+        values["awaited"] = Awaited(**row.get("awaited", {}))
         for key in ("run_at", "enqueued_at", "started_at", "finished_at"):
             values[key] = values[key] and datetime.fromisoformat(values[key]).astimezone(UTC)
         return cls(**values)

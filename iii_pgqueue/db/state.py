@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from decimal import Decimal
+from typing import Any, NamedTuple, TypeAlias
 
 from iii_pgqueue.codec import dumps
 from iii_pgqueue.db.call import Call, Executor, ask
@@ -13,6 +14,13 @@ StateKey: TypeAlias = tuple[str, str]  # scope and key
 Writes: TypeAlias = Mapping[
     StateKey, tuple[str | None, str | None]
 ]  # the writing job and the value
+
+
+class Increment(NamedTuple):
+    job: str | None
+    path: tuple[str, ...]
+    by: int | Decimal
+    """Not a float, so that the sum is the same however the increments are batched."""
 
 
 def read(target: Executor, keys: Sequence[StateKey]) -> Op[list[str | None]]:
@@ -60,4 +68,14 @@ def as_effects(writes: Writes) -> str:
     for (scope, key), (job, value) in sorted(writes.items()):
         writer = f'"{job}"' if job else "null"
         rows.append(f"[{dumps(scope)},{dumps(key)},{writer}{',' if value else ''}{value or ''}]")
+    return f"[{','.join(rows)}]"
+
+
+def increments_as_effects(increments: Mapping[StateKey, Sequence[Increment]]) -> str:
+    """The list that `iii._increment_keys` takes."""
+    rows = [
+        f"{dumps([*key, job, path])[:-1]},{by}]"
+        for key in sorted(increments)
+        for job, path, by in increments[key]
+    ]
     return f"[{','.join(rows)}]"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from iii_pgqueue.codec import dumps
 from iii_pgqueue.db import schema
+from iii_pgqueue.db.attempts import RetryOptions
 from iii_pgqueue.db.call import Executor, array, ask
 from iii_pgqueue.sync_async import Op
 
@@ -25,6 +26,7 @@ class Declaration:
     queues: Sequence[str]
     functions: Sequence[str]
     schedules: Sequence[str] = ()
+    retry_options: Mapping[str, RetryOptions] = field(default_factory=dict)
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
 

@@ -1,14 +1,12 @@
 """Connection pools, the registry and batched state reads, shared by running jobs.
 
-Threads: any handler may call it. The "reads" thread answers the state reads that have queued up.
+Threads: any handler may call it. The "reads" and "steps" threads send what has queued up.
 """
 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -16,16 +14,19 @@ from typing import Any
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction
 from iii_pgqueue.attempt.connections import JobConnections
 from iii_pgqueue.attempt.registry import Registry
-from iii_pgqueue.db import state
+from iii_pgqueue.db import state, steps
 from iii_pgqueue.db.call import Call
 from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.db.state import StateKey
+from iii_pgqueue.db.steps import StepCommit
 from iii_pgqueue.errors import DatabaseUnavailable
-from iii_pgqueue.sync_async import Await, Op, StallsLoop, run
-from iii_pgqueue.worker.service import Service, ThrottledLog, one_line
+from iii_pgqueue.sync_async import Op
+from iii_pgqueue.worker.batcher import Batcher
+from iii_pgqueue.worker.service import ThrottledLog, one_line
 
 CALL_TIMEOUT = 15.0
-_READS = 200
+# Short, since one attempt's locked key would hold up every step in the batch.
+_SHARED_LOCK_WAIT_MS = 20
 
 
 class WorkerContext:
@@ -44,8 +45,8 @@ class WorkerContext:
         self._connected = 0
         self._counting = threading.Lock()
         self._refusals = ThrottledLog("a job's connection was refused")
-        self.reader = Service("reads", self._read_together)
-        self._reads: deque[tuple[StateKey, Future[str | None]]] = deque()
+        self.reads = Batcher[StateKey, str | None]("reads", partial(state.read, self.pool))
+        self.steps = Batcher[StepCommit, None]("steps", self._commit_together)
 
     def call(self, call: Call) -> Op[str | None]:
         return self.pool.call(call)
@@ -75,10 +76,9 @@ class WorkerContext:
             raise
         with self._counting:
             self._connected += 1
-        transaction.on_close = partial(self._disconnected, attempt, transaction)  # type: ignore[attr-defined,unused-ignore]
+        transaction.on_close = partial(self._disconnected, attempt)
 
-    def _disconnected(self, attempt: Attempt, transaction: Transaction) -> None:
-        transaction.on_close = None  # type: ignore[attr-defined,unused-ignore]
+    def _disconnected(self, attempt: Attempt) -> None:
         with self._counting:
             self._connected -= 1
         if self.connections.over:
@@ -86,25 +86,11 @@ class WorkerContext:
         self.connections.give_back(attempt)
 
     def read(self, key: StateKey) -> Op[str | None]:
-        if self.reader.closed or (yield StallsLoop()):
-            return (yield from state.read(self.pool, [key]))[0]
-        answer = Future[str | None]()
-        self._reads.append((key, answer))
-        self.reader.wake()
-        value: str | None = yield Await(answer)
-        return value
+        return self.reads.ask(key)
 
-    def _read_together(self) -> float | None:
-        """One query answers every attempt that has asked since the last."""
-        taken = [self._reads.popleft() for _ in range(min(len(self._reads), _READS))]
-        asked = [read for read in taken if read[1].set_running_or_notify_cancel()]
-        if asked:
-            try:
-                values = run(state.read(self.pool, [key for key, _ in asked]))
-            except Exception as error:
-                for _, answer in asked:
-                    answer.set_exception(error)
-            else:
-                for (_, answer), value in zip(asked, values, strict=True):
-                    answer.set_result(value)
-        return 0 if self._reads else None
+    def commit_steps(self, commit: StepCommit) -> Op[object]:
+        return self.steps.ask(commit, commit.effects.size)
+
+    def _commit_together(self, commits: list[StepCommit]) -> Op[list[None]]:
+        yield from self.pool.call(steps.commit_call(commits, _SHARED_LOCK_WAIT_MS))
+        return [None] * len(commits)

@@ -14,6 +14,9 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
+from iii_pgqueue.attempt import current
+from iii_pgqueue.plain_waits import install_task_factory
+
 T = TypeVar("T")
 
 _CLEAN_UP_SECONDS = 1.0
@@ -32,12 +35,14 @@ class EventLoop:
         self._lock = threading.Lock()
         self._closed = False
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._restore_task_factory = borrowed and install_task_factory(borrowed, current.get)
 
     def get(self) -> asyncio.AbstractEventLoop:
         """Starts it on first use. After `NoThread`, the next call tries again."""
         with self._lock:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
+                install_task_factory(loop, current.get)
                 try:
                     self._thread = start_thread("iii-async", lambda: self._run(loop))
                 except NoThread:
@@ -74,6 +79,8 @@ class EventLoop:
 
     def close(self, timeout: float) -> None:
         """If the loop is our own: cancel what still runs on it, and let that clean up."""
+        if self._restore_task_factory:
+            self._restore_task_factory()
         if self._thread is not None and not self._closed:
             self.call(self._stop)
             self._thread.join(timeout)

@@ -134,12 +134,12 @@ class FallbackCompleter:
 
 def _record(attempt: Attempt, target: Executor) -> None:
     """Raises if it must be tried again."""
-    if attempt.failure is None:
+    if attempt.commits_effects:
         try:
-            run(target.call(attempt.complete_call()))
+            run(target.call(attempt.ending_call()))
         except Revoked:
             # The database knows why, and it may be that this very result has committed.
-            attempt.failure = Failure("released")
+            attempt.failure = Failure("released", "the attempt had lost its claim")
         except Exception as error:
             if is_transient(error) or is_setup_fault(error):
                 raise
@@ -147,6 +147,7 @@ def _record(attempt: Attempt, target: Executor) -> None:
         else:
             return None
     failure = attempt.failure
+    assert failure is not None
     while True:
         try:
             fate = run(attempts.end(target, attempt.attempt_id, failure))
@@ -189,7 +190,11 @@ def log_failure(attempt: Attempt, fate: str | None) -> None:
         "cancelled": (logging.INFO, "it won't run again"),
     }.get(fate or "", (logging.WARNING, "it will run again"))
     if log.isEnabledFor(level):
-        message, extra = f"{failure.summary}; {sequel}", job_fields(attempt) | {"fate": fate}
+        undone = f"; rolled back {failure.rolled_back}" if failure.rolled_back else ""
+        message, extra = (
+            f"{failure.summary}; {sequel}{undone}",
+            job_fields(attempt) | {"fate": fate},
+        )
         record = log.makeRecord(log.name, level, __file__, 0, message, (), None, extra=extra)
         # The stored traceback, not the error: its text is escaped and capped.
         record.exc_text = failure.detail.rstrip() if failure.detail else None

@@ -290,9 +290,11 @@ class Loop:
             queue.due = 0.0
             if attempt.state == "recorded":
                 continue
-            if attempt.revoked is not None and attempt.failure is None:
+            if attempt.revoked is not None and attempt.commits_effects:
                 # Revoked as it returned. By now we may hold a new claim on the same job.
                 attempt.failure = failure_of(attempt, Revoked())
+            if attempt.effects is not None and attempt.commits_effects:
+                report.effects.extend(attempt.effects)
             if attempt.failure is not None:
                 report.failures.append((attempt.attempt_id, attempt.failure))
                 size += len(attempt.failure.detail or "")
@@ -301,8 +303,6 @@ class Loop:
             if attempt.result is not None:
                 report.results[attempt.id] = attempt.result
                 size += len(attempt.result)
-            if attempt.effects is not None:
-                report.effects.extend(attempt.effects)
         return taken, report
 
     def _salvage(self, reported: list[Attempt], wants: list[Want], error: Exception) -> None:

@@ -103,6 +103,7 @@ class Membership:
             supervisor=settings.supervisor,
             name=self._context.worker_name,
             queues=served,
+            retry_options=registry.retry_options(),
             functions=[handler.id for handler in handlers.values()],
             schedules=[each.fingerprint for each in schedules],
         )

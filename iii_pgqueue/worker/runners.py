@@ -21,6 +21,7 @@ from iii_pgqueue.attempt import Attempt, current, perform
 from iii_pgqueue.attempt.attempt import Waiting
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.errors import IIIError
+from iii_pgqueue.plain_waits import allow_plain_waits
 from iii_pgqueue.sync_async import run, run_async, run_coroutine
 from iii_pgqueue.worker.event_loop import EventLoop, NoThread, start_thread
 from iii_pgqueue.worker.service import ThrottledLog
@@ -101,7 +102,7 @@ class Runners:
         self._tasks.add(task)  # this also keeps the task alive, since its loop does not
         attempt.on_revoke = partial(self.event_loop.call, task.cancel)
         try:
-            return await coroutine
+            return await allow_plain_waits(coroutine)
         finally:
             attempt.on_revoke = None
             self._tasks.discard(task)

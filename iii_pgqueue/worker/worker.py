@@ -56,7 +56,7 @@ class Worker:
         self._scheduler = Scheduler(context)
         self._services = [
             *loop.services,
-            *(context.reader, self._watchdog.service),
+            *(context.reads.service, context.steps.service, self._watchdog.service),
         ]
         if not settings.solo:
             self._services += [self._scheduler.service, Upkeep(context).service]

@@ -201,7 +201,6 @@ class _Driver:
 
     def connect(self, context: Any, cursor_factory: Any, **_: object) -> psycopg.Connection[Any]:
         self.used = True
-        connection = self._transaction.another_connection()
-        connection._adapters = AdaptersMap(context.adapters)
+        connection = self._transaction.another_connection(AdaptersMap(context.adapters))
         connection.cursor_factory = cursor_factory
         return connection

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
 
 from iii_pgqueue.attempt import Transaction
-from iii_pgqueue.attempt.transaction import DriverTransaction
+from iii_pgqueue.attempt.driver_transaction import DriverTransaction
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.contrib import conninfo
 from iii_pgqueue.db.call import Call

@@ -295,7 +295,7 @@ class _OnSession:
             self._action(self._session)
             return
         assert isinstance(self._session, _OwnSession)
-        if self._session.link.transaction.awaiting:
+        if self._session.link.transaction.turn.held_by_task:
             raise TransactionError(OVERLAP)
         # On a loop of its own, since a plain call has stopped the handler's.
         with ThreadPoolExecutor(1) as thread:

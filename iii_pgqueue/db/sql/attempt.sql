@@ -15,23 +15,34 @@ begin
         message = 'a handler may not commit the job''s transaction: it commits with the job';
 end $$;
 
--- For a transaction whose waits stall an event loop.
-create or replace function iii._shorten_lock_timeout() returns text
-language sql as $$
-    select set_config('lock_timeout', '20ms', true)
-$$;
+-- What this transaction has done since it began, as [commands that wrote, other locks]. Two answers
+-- differ if it did something in between; PostgreSQL has no plainer way to ask, once it has written.
+--
+-- The first number comes from the command id of a row that this inserts, which itself counts as one
+-- command. It is 0 until something else has written. The caller rolls the row back.
+create or replace function iii._transaction_effects() returns text
+language plpgsql as $$
+declare
+    base constant jsonb := coalesce(nullif(current_setting('iii.effects_base', true), ''), '[0, 2]');
+    commands bigint := 0;
+begin
+    if pg_current_xact_id_if_assigned() is not null then
+        insert into iii._command_probe default values returning cmin::text::bigint + 1 into commands;
+    end if;
+    return jsonb_build_array(commands - (base -> 0)::bigint, (
+        select count(*) - (base -> 1)::bigint from pg_locks
+        where pid = pg_backend_pid() and (locktype = 'advisory' or locktype = 'relation'
+              and mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'))));
+end $$;
 
--- Starts the job's own transaction. The lock marks it, so that _terminate can find it.
-create or replace function iii._begin_attempt(
-    w bigint, job uuid, effects jsonb, stalls_loop boolean
-) returns void
-language plpgsql set enable_seqscan = off set jit = off as $$
+-- Starts the job's own transaction. The attempt's lock marks it, so that _terminate can find it.
+create or replace function iii._begin_attempt(w bigint, job uuid, effects jsonb) returns void
+language plpgsql set enable_seqscan = off set jit = off set lock_timeout = 0 as $$
 declare
     mark constant bigint := iii._key('attempt', w::text || job::text);
+    -- This waits for an open transaction that has cancelled the job. See _cancel_each.
+    done text := pg_advisory_xact_lock_shared(iii._key('cancel', job::text));
 begin
-    if stalls_loop then
-        perform iii._shorten_lock_timeout();
-    end if;
     -- Found out here it is an outage. Found out by the handler's first write, it would be a failure.
     if current_setting('transaction_read_only')::boolean then
         raise exception using errcode = 'read_only_sql_transaction',
@@ -44,6 +55,14 @@ begin
     perform iii._check_claim(w, job);
     if effects is not null then
         perform iii._apply_effects(effects);
+    end if;
+    -- The buffered effects are accounted for, and a test's own writes are not the job's.
+    if pg_current_xact_id_if_assigned() is not null then
+        perform set_config('iii.effects_base', '[0, 0]', true);
+        done := iii._transaction_effects();
+        delete from iii._command_probe;  -- one more command
+        perform set_config('iii.effects_base', jsonb_build_array(
+            (done::jsonb -> 0)::bigint + 1, done::jsonb -> 1)::text, true);
     end if;
 end $$;
 
@@ -72,20 +91,4 @@ language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '2s' 
 begin
     update iii._jobs set progress = value where id = job;
     perform iii._check_claim(w, job);
-end $$;
-
--- Fenced too, so that an attempt that has lost its claim does not go on to the external call.
-create or replace function iii._read_step(w bigint, job uuid, step text) returns text
-language plpgsql set enable_seqscan = off set jit = off as $$
-begin
-    perform iii._check_claim(w, job);
-    return (select value::text from iii._steps where job_id = job and name = step);
-end $$;
-
-create or replace function iii._record_step(w bigint, job uuid, step text, result jsonb) returns text
-language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '2s' as $$
-begin
-    perform from iii._jobs where id = job for share;
-    insert into iii._steps (job_id, name, value) values (job, step, result) on conflict do nothing;
-    return iii._read_step(w, job, step);
 end $$;

@@ -2,7 +2,7 @@
 --
 -- Our SQLSTATEs: II001 a refusal whose message is for the user, II002 a lost claim,
 -- II003 a worker that was presumed dead, II004 a handler's own COMMIT, II005 an unknown queue,
--- II006 a worker of another protocol.
+-- II006 a worker of another protocol, II007 a mistake in a workflow's code.
 --
 -- Locks are taken in one order: worker, job rows, state keys, then queues by name. Nothing waits
 -- for long while it holds a queue's lock.

@@ -93,8 +93,10 @@ begin
         where ctid = any (row_ids)
         returning e'\n' || id::text || e'\t'
             || array_position(me.functions, function_id)::text || e'\t' || attempt::text || e'\t'
-            || case when metadata is null and progress is null then ''
-                    else jsonb_build_object('metadata', metadata, 'progress', progress)::text end
+            || case when metadata is null and progress is null and not has_steps then ''
+                    else jsonb_build_object(
+                        'metadata', metadata, 'progress', progress, 'has_steps', has_steps,
+                        'wait_step', wait_step, 'wait_occurrence', wait_occurrence)::text end
             || e'\t' || payload::text as line, priority, run_at, seq)
     select string_agg(line, '' order by priority desc, run_at, seq) into lines from claimed;
     return lines;
@@ -140,13 +142,20 @@ begin
         -- Our own id first: with it, the snapshot names every transaction that may commit late.
         snapshot := pg_current_xact_id()::text;
         snapshot := snapshot || ':' || pg_current_snapshot()::text;
+        -- A probe first, since most queues have no workflow and the call costs more.
+        perform from iii._wait_checks where queue = q and at >= since limit 1;
+        if found then
+            checked := iii._run_wait_checks(q, since);
+            resume := checked.resume;
+            moment := clock_timestamp();
+        end if;
         -- A sweep also frees jobs that were parked just as the queue stopped being FIFO.
         if config.type = 'fifo' or since = 'epoch' then
             perform from iii._group_checks where queue = q and at >= since limit 1;
             if found then
                 checked := iii._take_group_checks(q, since);
                 new_heads := new_heads + iii._advance_checked(config, checked.groups, checked.floors, want);
-                resume := checked.resume;
+                resume := least(resume, checked.resume);
             end if;
             moment := clock_timestamp();
         end if;

@@ -1,33 +1,90 @@
 -- What operators do. Each action is in the audit log, in the same commit.
 
--- A running job is only flagged. It keeps its slot and its group until its handler has stopped.
+-- Cancels those of these jobs that it can, and returns them. A running job is only flagged: it keeps
+-- its slot and its group until its handler has stopped.
+create or replace function iii._cancel_each(ids uuid[], even_running boolean) returns uuid[]
+language plpgsql as $$
+declare
+    waiting uuid[];
+    running uuid[];
+    j record;
+begin
+    perform iii._free_key_of(keyed) from iii._jobs keyed where id = any (ids) and dedupe_key is not null;
+    select coalesce(array_agg(id) filter (where worker is null), '{}'),
+           coalesce(array_agg(id) filter (where worker is not null), '{}')
+    into waiting, running
+    from (select id, worker from iii._jobs
+          where id = any (ids)
+            and (worker is null or even_running and revoked is distinct from 'cancelled')
+          order by id for update) locked;
+    if waiting <> '{}' then
+        perform iii._end_jobs_unlocked(waiting, 'cancelled');
+    end if;
+    for j in update iii._jobs set revoked = 'cancelled' where id = any (running) returning id, worker loop
+        -- The caller may go on to touch rows that the job has locked, while the job can't end until
+        -- the caller commits. So the job's transaction is ended now, and no new one can begin.
+        if not pg_try_advisory_xact_lock(iii._key('cancel', j.id::text)) then
+            perform iii._terminate(array[iii._key('attempt', j.worker::text || j.id::text)]);
+            perform pg_advisory_xact_lock(iii._key('cancel', j.id::text));
+        end if;
+        perform pg_notify('iii_' || j.worker, '');
+    end loop;
+    return waiting || running;
+end $$;
+
+-- Cancels jobs, and whatever they await at any depth. `cancelled` is those of `ids` that were.
+create or replace function iii._cancel_jobs(
+    ids uuid[], even_running boolean, out cancelled uuid[], out descendants integer
+)
+language plpgsql set enable_seqscan = off set jit = off as $$
+begin
+    cancelled := iii._cancel_each(ids, even_running);
+    descendants := 0;
+    ids := cancelled;
+    -- A level at a time, since a child may suspend with children of its own until we have it.
+    loop
+        ids := array(select child_id from iii._children where job_id = any (ids) and status is null);
+        exit when ids = '{}';
+        descendants := descendants + cardinality(iii._cancel_each(ids, even_running));
+    end loop;
+end $$;
+
 create or replace function iii._cancel(receipt text, even_running text, actor text) returns text
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     job constant uuid := receipt;
-    running constant boolean := even_running;
-    j iii._jobs;
+    q constant text := (select queue from iii._jobs where id = job);
+    done constant record := iii._cancel_jobs(array[job], even_running::boolean);
 begin
-    select * into j from iii._jobs where id = job;
-    if not found then
+    if done.cancelled = '{}' then
         return false;
-    elsif j.dedupe_key is not null then
-        perform iii._free_key_of(j);
-    end if;
-    select * into j from iii._jobs
-    where id = job and (worker is null or running and revoked is distinct from 'cancelled')
-    for update;
-    if not found then
-        return false;
-    elsif j.worker is null then
-        perform iii._end_jobs_unlocked(array[job], 'cancelled');
-    else
-        update iii._jobs set revoked = 'cancelled' where id = job;
-        perform pg_notify('iii_' || j.worker, '');
     end if;
     insert into iii._audit (actor, action, queue, job_id, detail)
-    values (actor, 'cancel', j.queue, job, jsonb_build_object('running', j.worker is not null));
+    values (actor, 'cancel', q, job, jsonb_strip_nulls(jsonb_build_object(
+        'running', exists (select from iii._jobs where id = job),
+        'descendants', nullif(done.descendants, 0))));
     return true;
+end $$;
+
+-- The dead letters that an action on a filter takes. A redrive also takes the children that a job
+-- died of, but no job whose parent has gone on past its failure.
+create or replace function iii._dead_to_restore(filter jsonb, action text) returns uuid[]
+language plpgsql set plan_cache_mode = force_custom_plan as $$
+declare
+    matched constant uuid[] := array(select id from iii._matching(filter) where source = 'dead');
+    ids uuid[];
+begin
+    if action <> 'redrive' then
+        return matched;
+    end if;
+    ids := array(select id from unnest(matched) id
+                 where (select final from iii._children where child_id = id) is not true);
+    if ids = '{}' and matched <> '{}' and filter ? 'ids' then
+        raise exception using errcode = 'II001', message = format(
+            'job %s can''t be redriven, since its parent has gone on past its failure; discard it',
+            matched[1]);
+    end if;
+    return ids || iii._awaited_descendants(ids, 'dead');
 end $$;
 
 -- Moves the dead letters that match a filter back among the live jobs, and returns their ids. A
@@ -42,9 +99,9 @@ begin
     if filter ? 'queue' then
         perform iii._require_queue(filter ->> 'queue');
     end if;
+    ids := iii._dead_to_restore(filter, action);
     with taken as (
-        delete from iii.dead_letters
-        where id = any (array(select id from iii._matching(filter) where source = 'dead'))
+        delete from iii.dead_letters where id = any (ids)
         returning *
     ), logged as (
         insert into iii._audit (actor, action, queue, job_id, detail)
@@ -55,15 +112,17 @@ begin
         insert into iii._jobs (
             id, seq, run_at, enqueued_at, started_at, stage, priority, attempt, attempt_base, queue,
             function_id, group_key, max_attempts, parent_id, dedupe_key, payload, metadata,
-            progress, last_error)
+            progress, last_error, has_steps)
         select id, seq, case action when 'redrive' then clock_timestamp() else run_at end,
                enqueued_at, case when action <> 'redrive' then started_at end,
                case when group_key is null then 'ready' else 'returned' end::iii._stage,
                priority, attempt, attempt, queue, function_id, group_key, max_attempts,
-               parent_id, dedupe_key, payload, metadata, progress, last_error
+               parent_id, dedupe_key, payload, metadata, progress, last_error,
+               (select 1 from iii._steps where job_id = id limit 1) is not null
         from taken order by seq
         returning id)
     select coalesce(array_agg(id), '{}') into ids from restored;
+    perform iii._tell_parents(ids, null, null);
     return ids;
 end $$;
 
@@ -73,6 +132,9 @@ declare
     ids constant uuid[] := iii._restore_dead(filter, 'redrive', actor);
     returned record;
 begin
+    -- A job that died of a timeout waits again, or it could only die again.
+    delete from iii._steps
+    where job_id = any (ids) and kind = 'wait_for' and error is not null and not final;
     for returned in
         select queue, array_agg(distinct group_key) filter (where group_key is not null) as groups
         from iii._jobs where id = any (ids) group by queue order by queue

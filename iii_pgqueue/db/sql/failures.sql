@@ -9,45 +9,85 @@ language sql volatile as $$
             * (1 + random() / 10)) end
 $$;
 
--- Frees a job to run again at `due`, and gives its attempt back.
-create or replace function iii._rerun(j iii._jobs, outcome text, due timestamptz) returns void
+-- Frees a job to run again at `due`, gives its attempt back, and records why.
+create or replace function iii._rerun(j iii._jobs, cause text, due timestamptz, detail text)
+returns void
 language plpgsql as $$
 begin
+    insert into iii._reruns (job_id, started_at, attempt, cause, worker, detail)
+    values (j.id, j.started_at, j.attempt, cause,
+            (select name from iii._workers where id = j.worker), detail)
+    on conflict do nothing;
     update iii._jobs
-    set worker = null, attempt = attempt - 1, run_at = due,
-        started_at = case when outcome in ('released', 'interrupted') then started_at end,
-        lost_connections = case outcome when 'interrupted' then lost_connections + 1 else 0 end,
-        crashes = case outcome when 'snoozed' then 0 when 'process_died' then crashes + 1
-                               else crashes end
+    set worker = null, attempt = attempt - 1, run_at = due, suspended_at = null,
+        due_at = case when due = run_at then due_at end,
+        started_at = case when cause in ('released', 'interrupted') then started_at end,
+        lost_connections = case cause when 'interrupted' then lost_connections + 1 else 0 end,
+        crashes = case cause when 'snoozed' then 0 when 'process_died' then crashes + 1
+                             else crashes end
     where id = j.id returning * into j;
     perform iii._rescheduled(j);
 end $$;
 
--- Records an attempt that was spent, and retries its job or ends it.
+-- Enqueues a function with the record of a job that has just died.
+create or replace function iii._report_death(j iii._jobs, q text, fn text) returns void
+language plpgsql as $$
+begin
+    -- A function that dies is not told of itself, or it would loop. A death must be recorded even
+    -- if the function's queue was never declared, and the function must still hear of it.
+    if fn <> j.function_id then
+        perform iii._add_jobs(coalesce((select name from iii.queues where name = q), 'default'), fn,
+                              iii._uuid7()::text, iii._job(j.id::text), j.id::text, null,
+                              '{"group": ""}');
+    end if;
+end $$;
+
+-- Records an attempt that was spent, and retries its job or ends it. `retry_in` is in seconds, and
+-- replaces the backoff.
 create or replace function iii._spend_attempt(
-    j iii._jobs, worker_name text, outcome text, summary text, detail text
+    j iii._jobs, worker_name text, outcome text, summary text, detail text,
+    retry_in float8 default null
 ) returns text
 language plpgsql as $$
 declare
+    -- See RetryOptions in db/attempts.py.
+    options constant jsonb := (select retry_options -> j.function_id from iii._workers
+                               where id = j.worker);
+    made constant integer := j.attempt - j.attempt_base;
     config iii.queues;
-    fate constant text := case outcome when 'cancelled' then 'cancelled' else 'dead' end;
+    fate text;
 begin
-    insert into iii._failures
-    values (j.id, j.started_at, clock_timestamp(), j.attempt, outcome, worker_name,
-            coalesce(detail, summary));
     select * into config from iii.queues where name = j.queue;
-    if outcome not in ('rejected', 'cancelled')
-       and j.attempt - j.attempt_base < coalesce(j.max_attempts, config.max_retries) then
+    config.max_retries := coalesce(j.max_attempts, (options ->> 'max_retries')::integer,
+                                   config.max_retries);
+    config.backoff_ms := coalesce((options ->> 'backoff_ms')::bigint, config.backoff_ms);
+    config.max_backoff_ms := greatest(config.max_backoff_ms, (options ->> 'backoff_ms')::bigint);
+    fate := case when outcome = 'cancelled' then 'cancelled'
+                 when outcome <> 'rejected' and made < config.max_retries then 'retrying'
+                 else 'dead' end;
+    insert into iii._failures (job_id, started_at, finished_at, attempt, outcome, worker, error,
+                               queue, function_id, due_at, died)
+    values (j.id, j.started_at, clock_timestamp(), j.attempt, outcome, worker_name,
+            coalesce(detail, summary), j.queue, j.function_id, coalesce(j.due_at, j.run_at),
+            fate = 'dead');
+
+    if fate = 'retrying' then
         update iii._jobs
         set worker = null, revoked = null, last_error = summary, lost_connections = 0,
-            run_at = clock_timestamp() + iii._backoff(config, j.attempt - j.attempt_base),
+            due_at = null, suspended_at = null,
+            run_at = clock_timestamp() + coalesce(make_interval(secs => retry_in),
+                                                  iii._backoff(config, made)),
             crashes = case when outcome in ('crashed', 'timed_out') then crashes else 0 end
         where id = j.id returning * into j;
         perform iii._rescheduled(j);
-        return 'retrying';
+        return fate;
     end if;
     update iii._jobs set last_error = summary where id = j.id;
     perform iii._end_jobs_unlocked(array[j.id], fate);
+    if fate = 'dead' then
+        perform iii._report_death(j, 'default', config.dead_letter_function);
+        perform iii._report_death(j, options -> 'on_dead' ->> 0, options -> 'on_dead' ->> 1);
+    end if;
     return fate;
 end $$;
 
@@ -68,7 +108,14 @@ begin
         perform iii._terminate(array[iii._key('attempt', w::text || job::text)]);
     end if;
     select * into j from iii._jobs where id = job and worker = w and started_at = claimed for update;
-    if not found then
+    if outcome = 'suspended' then
+        -- Unlike the other outcomes it has effects, which must not commit if the claim is lost.
+        if not found or j.revoked is not null then
+            raise exception using errcode = 'II002', message = 'the attempt has lost its claim';
+        end if;
+        perform iii._suspend(j, failure -> 'wait' ->> 0, (failure -> 'wait' -> 1)::integer);
+        return 'suspended';
+    elsif not found then
         return 'gone';
     elsif j.revoked is not null and j.revoked <> outcome then
         return iii._spend_attempt(j, worker_name, j.revoked, case j.revoked
@@ -79,7 +126,8 @@ begin
         outcome := 'failed';
     end if;
     if outcome not in ('snoozed', 'released', 'interrupted') then
-        return iii._spend_attempt(j, worker_name, outcome, failure ->> 'summary', failure ->> 'detail');
+        return iii._spend_attempt(j, worker_name, outcome, failure ->> 'summary',
+                                  failure ->> 'detail', (failure ->> 'retry_in')::float8);
     end if;
 
     due := clock_timestamp() + make_interval(secs => (failure ->> 'seconds')::float8);
@@ -89,6 +137,21 @@ begin
     if (failure -> 'whole_group')::boolean and j.group_key is not null then
         insert into iii._group_snoozes values (due, j.id, j.queue, j.group_key);
     end if;
-    perform iii._rerun(j, outcome, due);
+    perform iii._rerun(j, outcome, due, failure ->> 'summary');
     return 'waiting';
+end $$;
+
+-- _end_attempt outside an exchange: in the job's own transaction, or apart from its batch.
+create or replace function iii._end_attempt_alone(
+    w bigint, worker_name text, failure jsonb, effects jsonb
+) returns text
+language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
+set enable_bitmapscan = off set jit = off as $$
+begin
+    if effects is not null then
+        -- First, so that a call that is sent again after its answer was lost fails for that reason.
+        perform iii._check_claim(w, (failure ->> 'job')::uuid);
+        perform iii._apply_effects(effects);
+    end if;
+    return iii._end_attempt(w, worker_name, failure);
 end $$;

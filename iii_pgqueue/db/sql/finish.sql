@@ -13,6 +13,10 @@ language plpgsql as $$
 declare
     moment constant timestamptz := clock_timestamp();
     ended integer;
+    any_child boolean;
+    keyed uuid[];
+    keyed_queues text[];
+    keys text[];
 begin
     with gone as (
         delete from iii._jobs
@@ -23,7 +27,7 @@ begin
         select id, run_at, enqueued_at, started_at, moment, priority, attempt, queue, function_id,
                ending, worker_name, group_key, dedupe_key, parent_id, payload,
                case when results is not null then results -> id::text end,
-               metadata, progress, last_error
+               metadata, progress, last_error, due_at
         from gone where ending <> 'dead'
     ), dead as (
         insert into iii.dead_letters
@@ -34,16 +38,22 @@ begin
                parent_id, metadata, progress
         from gone where ending = 'dead'
     )
-    select count(*),
+    select count(*), bool_or(parent_id is not null),
+           array_agg(id) filter (where dedupe_key is not null),
+           array_agg(queue) filter (where dedupe_key is not null),
+           array_agg(dedupe_key) filter (where dedupe_key is not null),
            array_agg(queue) filter (where group_key is not null),
            array_agg(group_key) filter (where group_key is not null),
            array_agg(group_floor) filter (where group_key is not null)
-    into ended, queues, groups, floors from gone;
+    into ended, any_child, keyed, keyed_queues, keys, queues, groups, floors from gone;
     if ended < cardinality(ids) then
         raise exception using errcode = 'II002', message = 'the attempt has lost its claim';
     end if;
-    if ending = 'dead' then
-        perform iii._call_dead_letter_function(id) from unnest(ids) id;
+    if any_child then
+        perform iii._tell_parents(ids, ending, results);
+    end if;
+    if keyed is not null then
+        perform iii._keyed_jobs_ended(keyed, keyed_queues, keys);
     end if;
 end $$;
 
@@ -61,16 +71,6 @@ begin
     end if;
 end $$;
 
-create or replace function iii._call_dead_letter_function(job uuid) returns void
-language plpgsql as $$
-begin
-    -- A dead-letter function that dies is not told of itself, or it would loop.
-    perform iii._add_jobs('default', dead_letter_function, iii._uuid7()::text, iii._job(job::text),
-                          job::text, null, '{"group": ""}')
-    from iii.dead_letters join iii.queues on name = queue
-    where id = job and dead_letter_function <> function_id;
-end $$;
-
 -- Applies what handlers buffered. See Effects in db/effects.py.
 create or replace function iii._apply_effects(effects jsonb) returns void
 language plpgsql as $$
@@ -78,29 +78,48 @@ declare
     c jsonb;
     refusal jsonb;
 begin
+    if effects ? 'steps' then
+        perform iii._add_steps(effects -> 'steps');
+    end if;
+    if effects ? 'final' then
+        perform iii._make_failures_final(effects -> 'final');
+    end if;
     if effects ? 'writes' then
         perform iii._write_keys(effects -> 'writes');
     end if;
-    for c in select jsonb_array_elements(effects -> 'jobs') loop
-        refusal := iii._add_jobs(c ->> 0, c ->> 1, c ->> 2, c ->> 3, c ->> 4, c ->> 5, c ->> 6);
-        if refusal is not null then
-            raise exception using errcode = 'II001', message = refusal ->> 'refused';
-        end if;
-    end loop;
+    if effects ? 'increments' then
+        perform iii._increment_keys(effects -> 'increments');
+    end if;
+    if effects ? 'jobs' then
+        for c in select jsonb_array_elements(effects -> 'jobs') loop
+            refusal := iii._add_jobs(c ->> 0, c ->> 1, c ->> 2, c ->> 3, c ->> 4, c ->> 5, c ->> 6);
+            if refusal is not null then
+                raise exception using errcode = 'II001', message = refusal ->> 'refused';
+            end if;
+        end loop;
+    end if;
+    if effects ? 'children' then
+        perform iii._add_children(e) from jsonb_array_elements(effects -> 'children') e;
+    end if;
 end $$;
 
 -- Completes one job outside an exchange: in its own transaction, or apart from its batch.
 create or replace function iii._complete_job(
-    w bigint, worker_name text, job uuid, results jsonb, effects jsonb, lock_timeout_ms integer
+    w bigint, worker_name text, job uuid, results jsonb, effects jsonb
 ) returns void
 language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
 set enable_bitmapscan = off set jit = off as $$
 begin
-    if lock_timeout_ms is not null then
-        perform set_config('lock_timeout', lock_timeout_ms::text, true);
-    end if;
     perform iii._end_jobs_unlocked(array[job], 'completed', w, worker_name, results);
     if effects is not null then
         perform iii._apply_effects(effects);
     end if;
+end $$;
+
+-- Effects that are too many to wait for the attempt's end, in the job's own transaction.
+create or replace function iii._apply_effects_now(effects jsonb) returns void
+language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = off
+set enable_bitmapscan = off set jit = off as $$
+begin
+    perform iii._apply_effects(effects);
 end $$;

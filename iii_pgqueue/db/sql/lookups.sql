@@ -3,7 +3,9 @@
 create or replace function iii._job(receipt text) returns text
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
-    return (select to_jsonb(j)::text from iii.job_status j where id = receipt::uuid);
+    return (select (to_jsonb(j) || jsonb_strip_nulls(
+                        jsonb_build_object('awaited', iii._awaited(id, queue))))::text
+            from iii.job_status j where id = receipt::uuid);
 end $$;
 
 -- What `wait` polls: the payload stays behind.

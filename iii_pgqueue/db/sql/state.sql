@@ -85,3 +85,40 @@ language sql stable as $$
         where name is not null)
     select coalesce(json_agg(name), '[]')::text from scopes where name is not null
 $$;
+
+-- `value` with `by` added to the number at `path`. What is missing counts as 0.
+create or replace function iii._added(value jsonb, path text[], by numeric, what text) returns jsonb
+language plpgsql immutable as $$
+declare
+    wanted constant text := case when path = '{}' then 'number' else 'object' end;
+begin
+    value := nullif(value, 'null');
+    if jsonb_typeof(value) <> wanted then
+        raise exception using errcode = 'II001', message = format(
+            'can''t increment state key %s: where it needs a JSON %s, it has a JSON %s',
+            what, wanted, jsonb_typeof(value));
+    elsif path = '{}' then
+        return to_jsonb(coalesce(value::numeric, 0) + by);
+    end if;
+    return coalesce(value, '{}')
+        || jsonb_build_object(path[1], iii._added(value -> path[1], path[2:], by, what));
+end $$;
+
+-- `list` is [[scope, key, job, path, by], ...], sorted as for _write_keys.
+create or replace function iii._increment_keys(list jsonb) returns void
+language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+    e jsonb;
+    path text[];
+    what text;
+begin
+    for e in select jsonb_array_elements(list) loop
+        path := array(select jsonb_array_elements_text(e -> 3));
+        what := concat(e -> 0, ' ', e -> 1);
+        insert into iii.state as s (scope, key, job_id, value)
+        values (e ->> 0, e ->> 1, (e ->> 2)::uuid, iii._added(null, path, (e -> 4)::numeric, what))
+        on conflict (scope, key) do update
+        set value = iii._added(s.value, path, (e -> 4)::numeric, what), job_id = excluded.job_id,
+            updated_at = excluded.updated_at;
+    end loop;
+end $$;

@@ -18,6 +18,8 @@ language sql as $$
             where me.id = w and stage = 'ready' and worker is null
               and run_at <= clock_timestamp() and function_id = any (me.functions)
             union all
+            select queue, at from iii._wait_checks
+            union all
             select queue, at from iii._group_checks) due
         group by queue order by min(run_at)))::text
 $$;
@@ -40,7 +42,7 @@ language sql as $$
             select j.id from iii._jobs j, iii._workers me, iii.queues q
             where me.id = w and q.name = j.queue and not q.paused
               and stage = 'ready' and worker is null and function_id = any (me.functions)
-              and run_at > statement_timestamp()
+              and run_at > statement_timestamp() and suspended_at is null
               and (scheduled or attempt > attempt_base and j.id <> all (snoozed))
             order by run_at, seq limit 1)
         returning 1)
@@ -61,6 +63,10 @@ language sql as $$
     delete from iii._dedupe;
     delete from iii._unstarted;
     delete from iii._steps;
+    delete from iii._children;
+    delete from iii._signals;
+    delete from iii._wait_checks;
+    delete from iii._reruns;
     delete from iii._starts;
     delete from iii._schedules;
     delete from iii._subscriptions where unsubscribed_at is not null;

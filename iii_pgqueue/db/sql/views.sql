@@ -1,18 +1,22 @@
 -- The public views, and the private ones beneath them. A view reads with its owner's rights, so an
 -- auditor needs no grant on a private table.
 
-create or replace function iii._live_status(claimed boolean, failed boolean, early boolean)
-returns text language sql immutable parallel safe as $$
-    select case when claimed then 'running' when failed then 'retrying'
-                when early then 'scheduled' else 'queued' end
+create or replace function iii._live_status(
+    claimed boolean, failed boolean, early boolean, waits boolean
+) returns text language sql immutable parallel safe as $$
+    select case when claimed then 'running' when early and waits then 'suspended'
+                when failed then 'retrying' when early then 'scheduled' else 'queued' end
 $$;
 
 -- A condition on `source` spares the tables that can't match.
 create or replace view iii._all_jobs as
 select 'live'::text as source, id, queue, function_id,
-       iii._live_status(worker is not null, attempt > attempt_base, run_at > statement_timestamp())
+       iii._live_status(worker is not null, attempt > attempt_base, run_at > statement_timestamp(),
+                        suspended_at is not null)
            collate "C" as status,
-       payload, null::jsonb as result, metadata, group_key, dedupe_key, priority, attempt, run_at,
+       payload, null::jsonb as result, metadata, group_key, dedupe_key, priority, attempt,
+       case when run_at = iii._never() and suspended_at is not null then suspended_at
+            else run_at end as run_at,
        enqueued_at, started_at, null::timestamptz as finished_at, last_error, parent_id, progress
 from iii._jobs
 union all
@@ -35,7 +39,8 @@ create or replace view iii._queue_stats as
 select name as queue,
        coalesce(scheduled, 0) as scheduled, coalesce(queued, 0) as queued,
        coalesce(running, 0) as running, coalesce(retrying, 0) as retrying, coalesce(dead, 0) as dead,
-       statement_timestamp() - oldest as oldest_queued_age, waiting
+       statement_timestamp() - oldest as oldest_queued_age, waiting,
+       coalesce(suspended, 0) as suspended
 from iii.queues
 left join (
     select queue as name,
@@ -43,19 +48,21 @@ left join (
            sum(jobs) filter (where status = 'queued')::bigint as queued,
            sum(jobs) filter (where status = 'running')::bigint as running,
            sum(jobs) filter (where status = 'retrying')::bigint as retrying,
+           sum(jobs) filter (where status = 'suspended')::bigint as suspended,
            min(oldest) filter (where status = 'queued') as oldest,
            jsonb_agg(jsonb_build_array(function_id, jobs)) filter (where status <> 'running') as waiting
     -- Grouped by booleans, which the planner knows to be few. By status, it would sort every job.
     from (select queue, function_id, worker is not null, attempt > attempt_base,
-                 run_at > statement_timestamp(), count(*), min(run_at)
-          from iii._jobs group by 1, 2, 3, 4, 5
-         ) kinds (queue, function_id, claimed, failed, early, jobs, oldest),
-         iii._live_status(claimed, failed, early) status
+                 run_at > statement_timestamp(), suspended_at is not null, count(*), min(run_at)
+          from iii._jobs group by 1, 2, 3, 4, 5, 6
+         ) kinds (queue, function_id, claimed, failed, early, waits, jobs, oldest),
+         iii._live_status(claimed, failed, early, waits) status
     group by queue) live using (name)
 left join (select queue as name, count(*) as dead from iii.dead_letters group by 1) dead using (name);
 
 create or replace view iii.queue_stats as
-select queue, scheduled, queued, running, retrying, dead, oldest_queued_age from iii._queue_stats;
+select queue, scheduled, queued, running, retrying, dead, oldest_queued_age, suspended
+from iii._queue_stats;
 
 create or replace view iii.attempts as
 select job_id, attempt, outcome, worker, started_at, finished_at, error from iii._failures

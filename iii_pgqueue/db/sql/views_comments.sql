@@ -26,7 +26,7 @@ begin
         ('job_status', 'id', 'The receipt: a version 7 UUID, the same on every attempt.'),
         ('job_status', 'queue', 'The queue that it was sent to.'),
         ('job_status', 'function_id', 'The function that handles it.'),
-        ('job_status', 'status', 'scheduled, queued, running, retrying, completed, cancelled or dead.'),
+        ('job_status', 'status', 'scheduled, queued, running, retrying, suspended, completed, cancelled or dead.'),
         ('job_status', 'payload', 'What the handler is given.'),
         ('job_status', 'result', 'What the handler returned, once completed.'),
         ('job_status', 'metadata', 'What the producer and its hooks attached.'),
@@ -42,7 +42,7 @@ begin
         ('job_status', 'parent_id', 'The job that enqueued it.'),
         ('job_status', 'progress', 'The last value given to job.progress.'),
 
-        ('attempts', '', 'Every attempt that has ended. A snooze or a deploy spends none, and is not here.'),
+        ('attempts', '', 'Every attempt that has ended. A snooze or a deploy spends none, and is in iii.reruns.'),
         ('attempts', 'job_id', 'The job''s receipt.'),
         ('attempts', 'attempt', 'From 1. It goes on rising after a redrive.'),
         ('attempts', 'outcome', 'completed, failed, rejected, timed_out, crashed or cancelled.'),
@@ -102,6 +102,7 @@ begin
         ('queue_stats', 'queued', 'Jobs that are due and have not started.'),
         ('queue_stats', 'running', 'Jobs that a worker has claimed.'),
         ('queue_stats', 'retrying', 'Jobs that have failed and await another attempt.'),
+        ('queue_stats', 'suspended', 'Jobs that wait for a child, a signal or the end of a sleep.'),
         ('queue_stats', 'dead', 'Its rows in iii.dead_letters.'),
         ('queue_stats', 'oldest_queued_age', 'How long the oldest queued job has been due; null with none.'),
 

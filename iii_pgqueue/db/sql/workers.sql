@@ -24,7 +24,8 @@ begin
         on conflict do nothing;
         insert into iii._heartbeats (worker) values (me.id) on conflict do nothing;
     end if;
-    update iii._workers set queues = me.queues, functions = me.functions, schedules = me.schedules
+    update iii._workers set queues = me.queues, functions = me.functions, schedules = me.schedules,
+                            retry_options = coalesce(me.retry_options, '{}')
     where id = me.id;
 end $$;
 
@@ -71,7 +72,7 @@ begin
         else
             -- It keeps its run_at, which is behind the workers' cursors, so they must all rewind.
             perform iii._rerun(j, case when cause is null then 'handed_back' else 'process_died' end,
-                               j.run_at);
+                               j.run_at, coalesce(cause, 'its worker stopped, or had to connect again'));
         end if;
     end loop;
 
@@ -172,6 +173,7 @@ begin
         where me.id = w and q.name = any (me.queues) and not q.paused
           and (q.snoozed_until > statement_timestamp()) is not true and (
             (select 1 from iii._group_checks where queue = q.name limit 1) is not null or
+            (select 1 from iii._wait_checks where queue = q.name limit 1) is not null or
             (select 1 from iii._jobs
              where queue = q.name and stage = 'ready' and function_id = any (me.functions)
                and (started_at is not null or run_at <= statement_timestamp())
