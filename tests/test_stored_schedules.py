@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from iii_pgqueue import InvalidInput, UnknownQueue, register_worker
+from iii_pgqueue import InvalidInput, UnknownQueue, current_job, register_worker
 from iii_pgqueue.operations.doctor import examine
 from iii_pgqueue.testing import drain
 from iii_pgqueue.worker.context import WorkerContext
@@ -167,6 +167,16 @@ def test_a_tick_is_skipped_while_the_last_job_has_not_ended(iii, db, echo, sourc
     miss_a_tick(db)
     tick(iii)
     assert db.column(FIRED) == ["s", "s"]
+
+
+def test_a_suspended_job_has_not_ended(iii, db):
+    waits = iii.function("waits")(lambda _: current_job().wait_for("go"))
+    iii.schedules.put("s", "@yearly", waits.bind(None), overlap=False)
+    iii.schedules.run_now("s")
+    assert [job.status for job in drain(iii)] == ["suspended"]
+    miss_a_tick(db)
+    tick(iii)
+    assert (iii.schedules.get("s").skipped_ticks, db.column(FIRED)) == (1, ["s"])
 
 
 def test_a_pause_outlasts_puts_and_deploys_and_each_action_is_audited_once(iii, db, echo):

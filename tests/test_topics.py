@@ -190,6 +190,44 @@ def test_iiis_subscriber_runs_only_if_its_condition_does_not_say_false(iii, db, 
     assert (iii.job(receipt).status, iii.job(receipt).last_error) == ("dead", "no verdict")
 
 
+def test_a_task_that_its_condition_skips_completes(iii):
+    @iii.task("count")
+    def count() -> int:
+        return 1
+
+    iii.register_function("never", lambda _: False)
+    config = {"topic": "t", "condition_function_id": "never"}
+    iii.register_trigger({"type": "durable:subscriber", "function_id": "count", "config": config})
+    iii.publish("t", {})
+    assert [(job.status, job.result) for job in drain(iii)] == [("completed", None)]
+
+
+def test_a_condition_is_not_asked_again_after_a_wait(iii):
+    verdicts = [False, True]
+    iii.register_function("once", lambda _: verdicts.pop())
+    iii.register_function("f", lambda _: current_job().wait_for("go"))
+    config = {"topic": "t", "condition_function_id": "once"}
+    iii.register_trigger({"type": "durable:subscriber", "function_id": "f", "config": config})
+    (receipt,) = iii.publish("t", {})
+    drain(iii)
+    iii.signal(receipt, "go", "went")
+    assert [job.result for job in drain(iii)] == ["went"]
+
+
+def test_a_step_publishes_once_through_a_failed_attempt(iii, db):
+    subscriber(iii, "a")
+
+    @iii.function("place")
+    def place(_):
+        current_job().once("announce", lambda: iii.publish("orders", 1))
+        assert current_job().attempt == 2
+
+    place.enqueue(None)
+    drain(iii, raise_errors=False)
+    jobs = db.rows("select function_id, status, attempt from iii.job_status order by 1")
+    assert jobs == [("a", "completed", 1), ("place", "completed", 2)]
+
+
 def test_the_commands(iii, db, project):
     def cli(*arguments):
         done = project.run(*arguments)
