@@ -85,9 +85,9 @@ def test_engine_files_load_unchanged(entry):
     assert load(entry + text) == {"pay": expected}
 
 
-def test_a_group_field_without_fifo_is_ignored_aloud(caplog):
-    assert load("queue_configs: {q: {message_group_field: id}}") == {"q": QueueConfig("q")}
-    assert "type: fifo" in caplog.text
+def test_a_standard_queue_takes_the_group_keys():
+    text = "queue_configs: {q: {message_group_field: id, group_rate_limit: 5 / Sec}}"
+    assert load(text) == {"q": QueueConfig("q", message_group_field="id", group_rate_limit="5/s")}
 
 
 def test_variables_expand(monkeypatch):

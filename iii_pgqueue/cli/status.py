@@ -12,6 +12,7 @@ from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.wording import duration, quoted, relative
 
 _COUNTS = ("scheduled", "queued", "running", "retrying", "dead", "workers")
+_GROUPS = 5
 
 
 @click.command("status")
@@ -21,8 +22,9 @@ def command(target: Target, as_json: bool) -> None:
     """Show the queues and workers, and what is stuck."""
     queues, workers = target.reports.queues(), target.reports.workers()
     failing = [each for each in target.reports.failures() if is_failing(each)]
+    groups = target.reports.groups(count=_GROUPS)
     if as_json:
-        print_json({"queues": queues, "workers": workers, "failing": failing})
+        print_json({"queues": queues, "groups": groups, "workers": workers, "failing": failing})
         return
     table(
         ("QUEUE", *map(str.upper, _COUNTS), "OLDEST"),
@@ -35,6 +37,7 @@ def command(target: Target, as_json: bool) -> None:
             for queue in queues
         ),
     )
+    _show_groups(groups)
     if workers:
         say()
         rows = (
@@ -58,6 +61,25 @@ def command(target: Target, as_json: bool) -> None:
         say(f"  {each['function_id']}: {told_apart([each['error'] or ''], 300)[0]}")
     for name, words in troubles:
         say(f"Queue {quoted(name)} {words}.", fg="yellow")
+
+
+def _show_groups(groups: dict[str, Row]) -> None:
+    """Each queue's largest groups, and the largest of those that a limit holds back."""
+    rows = [
+        (
+            queue,
+            group["group_key"] or "(none)",
+            *(group[key] for key in ("jobs", "running", "due")),
+            duration(group["oldest_due_age"]) if group["due"] else None,
+            group["limited_by"] if group["due"] else None,
+        )
+        for queue, of in sorted(groups.items())
+        for group in {each["group_key"]: each for each in of["largest"] + of["limited"]}.values()
+    ]
+    if rows:
+        say()
+        heads = "QUEUE", "LARGEST GROUPS", "JOBS", "RUNNING", "DUE", "OLDEST", "LIMITED BY"
+        table(heads, rows, cut=["LARGEST GROUPS"])
 
 
 def _state(worker: Row) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -22,8 +21,6 @@ _RATE_UNITS = {
     **dict.fromkeys(("m", "min", "minute"), "min"),
     **dict.fromkeys(("h", "hr", "hour"), "h"),
 }
-
-log = logging.getLogger("iii_pgqueue.config")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +43,8 @@ class QueueConfig:
     keep_completed_days: int | None = 30
     priority_field: str | None = None
     max_priority: int | None = None
+    group_concurrency: int | None = None
+    group_rate_limit: str | None = None
 
 
 def parse_queue(name: str, settings: object) -> QueueConfig:
@@ -63,12 +62,13 @@ def parse_queue(name: str, settings: object) -> QueueConfig:
         implied = "fifo" if values.pop("fifo") else "standard"
         if values.setdefault("type", implied) != implied:
             raise ConfigError(f"`fifo` contradicts `type: {values['type']}`")
-    if values.get("type") != "fifo":
-        if values.get("on_dead_letter") == "hold":
-            raise ConfigError("on_dead_letter: `hold` stops a group, so it needs `type: fifo`")
-        # Not an error, because the iii engine accepts it.
-        if values.pop("message_group_field", None):
-            log.warning("queue %r: message_group_field is ignored without `type: fifo`", name)
+    fifo = values.get("type") == "fifo"
+    if not fifo and values.get("on_dead_letter") == "hold":
+        raise ConfigError("on_dead_letter: `hold` stops a group, so it needs `type: fifo`")
+    if fifo and values.get("group_concurrency") not in (None, 1):
+        raise ConfigError(
+            "group_concurrency: a FIFO group runs one job at a time; remove this, or `type: fifo`"
+        )
     return QueueConfig(name, **values)
 
 
@@ -157,5 +157,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "keep_completed_days": _optional(_number(int, 0, _CENTURY_DAYS)),
     "priority_field": _optional(parse_name),
     "max_priority": _optional(_number(int, 0, _INT4)),
+    "group_concurrency": _optional(_number(int, 1, _INT4)),
+    "group_rate_limit": _optional(_rate),
     "redeliver_on_engine_restart": _boolean,
 }

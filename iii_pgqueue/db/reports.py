@@ -39,6 +39,15 @@ class Reports:
         """Exact, and so a scan of the unfinished jobs."""
         return list(self._ask("_report_queues") or ())
 
+    def groups(self, queue: str | None = None, count: int = 10) -> dict[str, Row]:
+        """The largest and the most limited groups, by queue. It is a scan of the unfinished jobs.
+
+        Each queue that has groups has the totals `groups` and `limited_groups`, and the lists
+        `largest` and `limited`, whose entries are rows of `iii.group_stats`. A limited group has
+        due jobs that a limit holds back.
+        """
+        return dict(self._ask("_report_groups", queue, count))
+
     def failures(self) -> list[Row]:
         """The queues whose jobs have lately failed, worst first."""
         return list(self._ask("_report_failures"))

@@ -48,6 +48,8 @@ def _waiting(job: Row, facts: Row) -> Iterator[str]:
         yield f"Its group is held by dead job {facts['held_by']}: redrive or discard that."
     elif facts["behind"]:
         yield f"It is behind job {facts['behind']}, the head of its group."
+    if facts["due"] and (limit := facts["group_limit"]):
+        yield f"Its group, {quoted(job['group_key'])}, {_group_limit(limit)}."
     if not facts["served"]:
         yield f"No worker serves the {queue}."
     elif not facts["handled"]:
@@ -68,6 +70,15 @@ def _waiting(job: Row, facts: Row) -> Iterator[str]:
             yield f"The {queue} {words}."
     if facts["suspect"]:
         yield "Processes died while they held it, so it waits for a process of its own."
+
+
+def _group_limit(limit: Row) -> str:
+    if "concurrency" in limit:
+        return f"is at its group_concurrency of {limit['concurrency']}"
+    until = timestamp(limit["until"])
+    if limit["rate_limit"]:
+        return f"is at its group_rate_limit of {limit['rate_limit']} until {until}"
+    return f"was snoozed by a handler until {until}"
 
 
 def waiting(queue: Row) -> int:

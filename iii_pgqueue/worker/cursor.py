@@ -8,12 +8,15 @@ has its id before it reads the clock for `run_at`, and each claim reports which 
 for each open transaction the cursor knows the earliest `run_at` that it can have written, and
 goes back to that when it ends.
 
+On a standard queue with groups, the positions are in the line of groups instead (db/sql/turns.sql).
+
 Threads: the "exchange" thread owns it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable
 
 from iii_pgqueue.db.exchange import Claim, Position
 
@@ -32,7 +35,7 @@ class Cursor:
         # For each open transaction, a `run_at` and a `seq` from before it had its id.
         self._open: dict[int, tuple[int, int]] = {}
         self._began = self._newest = 0
-        self._rewinds: int | None = None
+        self._layout: tuple[int, str | None] | None = None
         self._reach = _MIN_REACH
         self.rewind()
 
@@ -42,6 +45,11 @@ class Cursor:
         """Whatever became due before this is either taken, or after one of the positions."""
         self._positions: dict[int, tuple[int, int]] = {}  # priority: where its backlog resumes
         self._priorities: list[int] = []  # those of the positions, rising
+
+    def go_back(self, positions: Iterable[Position]) -> None:
+        """Look again from these."""
+        for priority, run_at, seq in positions:
+            self._lower(priority, (run_at, seq))
 
     def positions(self) -> tuple[list[Position], int]:
         """The highest positions, and the lowest priority that a claim from them may take."""
@@ -53,8 +61,8 @@ class Cursor:
 
     def advance(self, claim: Claim, began: int, newest: int | None) -> bool:
         """Take in the answer to `positions`. Returns whether jobs may be waiting that it missed."""
-        rewound = self._rewinds is not None and claim.rewinds != self._rewinds
-        self._rewinds = claim.rewinds
+        layout = claim.rewinds, claim.grouping
+        rewound, self._layout = self._layout not in (None, layout), layout
         missed = False
         if claim.snapshot is not None:
             self._move_positions(claim)
@@ -72,8 +80,7 @@ class Cursor:
         self._positions[priority] = min(self._positions.get(priority, position), position)
 
     def _move_positions(self, claim: Claim) -> None:
-        for priority, run_at, seq in claim.arrivals or ():
-            self._lower(priority, (run_at, seq))
+        self.go_back(claim.arrivals or ())
         if claim.last is None:
             kept = bisect_left(self._priorities, self._lowest)
         else:

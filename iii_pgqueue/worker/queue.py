@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from iii_pgqueue.db.exchange import Answer, Claim, Want
+from iii_pgqueue.db.exchange import Answer, Claim, Position, Want
 from iii_pgqueue.worker.cursor import Cursor
 
 _BATCH_BYTES = 8 * 2**20
 _FIRST_BATCH = 16
 _BUSY_SECONDS = 0.004
 _SWEEP_SECONDS = 10.0
+_SKIPPED_SECONDS = 0.5
 
 
 class Queue:
@@ -26,7 +27,8 @@ class Queue:
         self.served = 0.0
         self.concurrency = self.batch = _FIRST_BATCH
         self.cursor = Cursor()
-        self._got_at = self._busy_until = self._sweep_at = 0.0
+        self._got_at = self._busy_until = self._sweep_at = self._retry_at = 0.0
+        self._skipped: list[Position] = []
 
     @property
     def wanted(self) -> int:
@@ -37,8 +39,11 @@ class Queue:
         if room:
             self.served = now
         if now >= self._sweep_at:
-            # Finds what the cursor can't know of, such as a job that was locked as it passed.
+            # Finds what the cursor can't know of, such as a row that was changed by hand.
             self.cursor.rewind()
+        if self._skipped and now >= self._retry_at:
+            self.cursor.go_back(self._skipped)
+            self._skipped = []
         cursor = self.cursor
         return Want(
             self.name,
@@ -73,6 +78,13 @@ class Queue:
         self.due = now + claim.poll_interval_ms / 1000
         if claim.wake_in is not None:
             self.due = min(self.due, now + claim.wake_in)
+        if claim.skipped:
+            # Whoever had locked those jobs may roll back, and then nothing would tell us.
+            if not self._skipped:
+                self._retry_at = now + _SKIPPED_SECONDS
+            self._skipped += claim.skipped
+        if self._skipped:
+            self.due = min(self.due, self._retry_at)
         if self.idle and now < self._busy_until:
             # Jobs are streaming in. Looking again shortly spares producers the NOTIFY.
             self.idle, self.due = False, min(self.due, self._busy_until)

@@ -5,7 +5,8 @@ _VIEWS = """
     set work_mem = '128MB';
     create temp table jobs as select * from iii.job_status;
     create temp table attempts as
-        select a.*, j.queue, j.payload from iii.attempts a join jobs j on j.id = a.job_id;
+        select a.*, j.queue, j.group_key, j.payload
+        from iii.attempts a join jobs j on j.id = a.job_id;
     create temp table planned as
         select j.*, p.n, p.not_before, p.cancelled, j.status = 'completed' as done
         from jobs j join plan p using (id);
@@ -46,7 +47,7 @@ RULES = {
     "a group ran out of order, or two of its jobs at once": """
         select id, n, result, previous from (
             select *, lag(n) over group_ as previous, lag(finished_at) over group_ as free_at
-            from planned where done and group_key is not null
+            from planned where done and payload ? 'g'
             window group_ as (partition by group_key order by n)) chain
         where (result #>> '{}')::integer is distinct from previous or started_at < free_at""",
     "an attempt was spent that was not the job's own failure": """
@@ -68,6 +69,20 @@ RULES = {
                    over (partition by queue order by started_at) as earlier
             from attempts join iii.queues on name = queue where rate_limit is not null) r
         where started_at < earlier + '1 s'""",
+    "a group ran more than its concurrency": """
+        select queue, group_key, max(running) from (
+            select queue, group_key,
+                   sum(step) over (partition by queue, group_key order by at, step) as running
+            from attempts, lateral (values (started_at, 1), (finished_at, -1)) edge (at, step)) r
+        join iii.queues on name = queue where running > group_concurrency group by 1, 2""",
+    "a group started more than its rate limit": """
+        select queue, group_key, started_at from (
+            select queue, group_key, started_at,
+                   lag(started_at, split_part(group_rate_limit, '/', 1)::integer)
+                   over (partition by queue, group_key order by started_at) as earlier
+            from attempts join iii.queues on name = queue where group_rate_limit is not null) r
+        where started_at < earlier + '1 s'""",
+    "a due job was kept from the free slots, with no limit on its group": "table overlooked",
     "a delayed job started early": "select id from planned where started_at < not_before",
     "a job started in a paused queue": """
         select job_id from attempts join (

@@ -17,15 +17,34 @@ QUEUES = {
     "standard": {"concurrency": 40, "dead_letter_function": "obituary", **_RETRIES},
     "fifo": {"concurrency": 30, **_FIFO, **_RETRIES},
     "held": {"on_dead_letter": "hold", "dead_letter_function": "obituary", **_FIFO, **_RETRIES},
+    "fair": {
+        "concurrency": 30,
+        "message_group_field": "tenant",
+        "group_concurrency": 2,
+        "group_rate_limit": "15/s",
+        **_RETRIES,
+    },
     "limited": {"rate_limit": "25/s", **_RETRIES},
 }
-_SHARES = {"standard": 60, "fifo": 37, "held": 2, "limited": 1}
+_SHARES = {"standard": 45, "fair": 15, "fifo": 37, "held": 2, "limited": 1}
 _GROUPS = {"fifo": 200, "held": 20}
 _TABLES = """
+    create table overlooked (job_id uuid);
     create table effects (job_id uuid);
     create table plan (
         id uuid primary key, n integer, payload jsonb, not_before timestamptz,
         cancelled boolean default false)"""
+# Due jobs whose group is out of the line with no limit in force, and with nothing to bring it back.
+_OVERLOOKED = """
+    insert into overlooked select id from iii._jobs j
+    where takes_turns and stage = 'parked' and run_at < now()
+      and (queue, group_key) not in (select queue, group_key from iii._group_checks)
+      and (queue, group_key) not in (
+          select queue, group_key from iii._groups
+          where turn_at is not null or wake_at < clock_timestamp() + '1025 ms')
+      and (queue, group_key) not in (
+          select queue, group_key from iii._jobs where stage = 'ready' group by 1, 2
+          having count(*) >= 2)"""
 _RECORD = """
     insert into plan select id, (payload -> 'n')::integer, payload, now() + %s * interval '1 s'
     from unnest(%s::uuid[], %s::jsonb[]) u (id, payload)"""
@@ -46,6 +65,7 @@ class Workload:
         """One round: `count` jobs, and whatever an operator might do meanwhile."""
         self._rounds += 1
         with self.db.connect(autocommit=True) as connection:
+            connection.execute(_OVERLOOKED)
             self._operate(connection)
             with connection.transaction():
                 self._client.enqueue("work", {"n": -1}, queue="standard", connection=connection)
@@ -104,6 +124,8 @@ class Workload:
         random, order = self.random, {"n": n}
         if queue in _GROUPS:
             order["g"] = f"{queue} {random.randrange(_GROUPS[queue])}"
+        elif queue == "fair":
+            order["tenant"] = int(200 * random.random() ** 2)  # a few have many jobs
         odd = {"standard": ["reject"], "held": ["hold"]}.get(queue, [])
         for key, chance, value in [
             ("sleep", 0.05, random.uniform(0, 0.2)),

@@ -7,7 +7,7 @@ from iii_pgqueue.worker.cursor import Cursor
 
 def advance(cursor, began, snapshot, newest=None, **answer):
     cursor.positions()
-    usual = {"rewinds": 0, "last": None, "arrivals": None, "resume": None}
+    usual = {"rewinds": 0, "last": None, "arrivals": None, "resume": None, "grouping": None}
     return cursor.advance(SimpleNamespace(snapshot=snapshot, **usual | answer), began, newest)
 
 

@@ -1,18 +1,55 @@
 -- Claiming one queue's jobs for a worker. All of it runs under that queue's advisory lock.
 
--- Locks up to n due jobs, looking only past the worker's cursor (see worker/cursor.py).
--- `positions` is [[priority, run_at, seq], ...], where each priority's backlog resumes. Whatever
--- became due from `since` on is new to the worker: `arrivals` reports it in the same form.
-create or replace function iii._lock_due_jobs(
-    q text, functions text[], n integer, positions jsonb, lowest integer, since timestamptz,
-    moment timestamptz, out row_ids tid[], out last json, out arrivals jsonb
+-- The most text that one round of a claim may take. No round begins once the claim has half as much.
+create or replace function iii._claim_bytes() returns integer
+language sql immutable as $$
+    select 8 * 1048576
+$$;
+
+-- About the most text that a job's values can make, without reading them. Compression gains at most
+-- 255 times, and no value is over 1 MiB.
+create or replace function iii._size_bound(payload jsonb, metadata jsonb, progress jsonb) returns integer
+language sql stable as $$
+    select case when pg_column_compression(payload) is null then pg_column_size(payload)
+                else least(pg_column_size(payload), 4096) * 256 end
+         + case when metadata is null then 0
+                when pg_column_compression(metadata) is null then pg_column_size(metadata)
+                else least(pg_column_size(metadata), 4096) * 256 end
+         + case when progress is null then 0
+                when pg_column_compression(progress) is null then pg_column_size(progress)
+                else least(pg_column_size(progress), 4096) * 256 end
+$$;
+
+-- The worker's positions, highest priority first, each moved back to any earlier arrival.
+create or replace function iii._merge_positions(want jsonb, arrivals jsonb) returns jsonb
+language plpgsql as $$
+begin
+    return (select jsonb_agg(l)
+            from (select distinct on (l -> 0) l from jsonb_array_elements((want -> 'positions') || arrivals) l
+                  where (l -> 0)::integer >= (want -> 'lowest_priority')::integer
+                  order by l -> 0 desc, l) merged);
+end $$;
+
+-- Starts up to `slots` due jobs, looking only past the worker's cursor (see worker/cursor.py).
+-- Its `positions` are [[priority, run_at, seq], ...], where each priority's backlog resumes. Whatever
+-- became due from `since` on is new to the worker: `arrivals` reports it in the same form, and
+-- `skipped` where it passed locked jobs. `last` is where it stopped, unless it ran out of jobs.
+create or replace function iii._start_due_jobs(
+    config iii.queues, me iii._workers, slots integer, want jsonb, moment timestamptz,
+    out lines text, out got integer, out last json, out arrivals jsonb, out skipped jsonb
 )
 language plpgsql as $$
 declare
+    q constant text := config.name;
+    since constant timestamptz := iii._moment((want -> 'since')::bigint);
+    positions jsonb := want -> 'positions';
     resume_at jsonb;
-    got record;
-    keyed boolean := false;
+    n integer := slots;
+    rounds integer := 0;
+    due record;
 begin
+    lines := '';
+    got := 0;
     -- A probe first: merely starting an aggregate costs more than that.
     perform from iii._jobs
     where queue = q and stage > 'returned' and priority <> 0 and run_at between since and moment
@@ -23,49 +60,83 @@ begin
               where queue = q and stage > 'returned' and priority <> 0
                 and run_at between since and moment and worker is null
               group by priority) a (priority, first);
-    end if;
-    if arrivals is not null then
-        select jsonb_agg(l) into positions
-        from (select distinct on (l -> 0) l from jsonb_array_elements(positions || arrivals) l
-              where (l -> 0)::integer >= lowest order by l -> 0 desc, l) merged;
+        if arrivals is not null then
+            positions := iii._merge_positions(want, arrivals);
+        end if;
     end if;
 
     for i in 0 .. jsonb_array_length(positions) - 1 loop
         resume_at := positions -> i;
-        select array_agg(ctid) as row_ids, array_agg(seq) as seqs, max(run_at) as run_at,
-               bool_or(dedupe_key is not null or expires_at is not null) as keyed
-        into got
-        from (select ctid, run_at, seq, dedupe_key, expires_at from iii._jobs
-              where queue = q and stage = 'ready' and priority = (resume_at -> 0)::integer
-                and (run_at, seq) > (iii._moment((resume_at -> 1)::bigint), (resume_at -> 2)::bigint)
-                and run_at <= moment
-                and worker is null and crashes < 2 and function_id = any (functions)
-              order by run_at, seq limit n for update skip locked) due;
-        continue when got.row_ids is null;
-        row_ids := row_ids || got.row_ids;
-        keyed := keyed or got.keyed;
-        n := n - cardinality(got.row_ids);
-        if n = 0 then
-            last := json_build_array(resume_at -> 0, iii._micros(got.run_at),
-                                     got.seqs[cardinality(got.seqs)]);
-            exit;
-        end if;
+        loop
+            select *, array(select ctid from iii._jobs
+                            where ctid = any (seen) and worker is null and stage >= 'ready' and run_at <= moment
+                            for update skip locked) as row_ids
+            into due
+            from (select array_agg(ctid) as seen, array_agg(seq) as seqs, max(run_at) as run_at,
+                         sum(size) as bytes, bit_or(flags) as flags
+                  from (select ctid, run_at, seq, iii._size_bound(payload, metadata, progress) as size,
+                               (dedupe_key is not null or expires_at is not null)::integer
+                               + 2 * (group_floor is null)::integer as flags
+                        from iii._jobs
+                        where queue = q and stage = 'ready' and priority = (resume_at -> 0)::integer
+                          and (run_at, seq) > (iii._moment((resume_at -> 1)::bigint), (resume_at -> 2)::bigint)
+                          and run_at <= moment
+                          and worker is null and crashes < 2 and function_id = any (me.functions)
+                        order by run_at, seq limit n) front) batch;
+            exit when due.seen is null;
+            if due.bytes > iii._claim_bytes() and n > 1 then
+                n := greatest(cardinality(due.seen) * iii._claim_bytes()::bigint / due.bytes, 1);
+                continue;
+            end if;
+
+            if cardinality(due.row_ids) < cardinality(due.seen) then
+                skipped := coalesce(skipped, '[]') || jsonb_build_array(resume_at);
+            end if;
+            if config.type = 'fifo' and (due.flags & 2 <> 0 or config.group_rate_limit is not null) then
+                due.row_ids := iii._heads_that_may_start(config, due.row_ids, moment);
+            end if;
+            if due.flags & 1 <> 0 then
+                due.row_ids := iii._confirm_starts(due.row_ids);
+            end if;
+            if due.row_ids <> '{}' then
+                lines := lines || iii._start_jobs(config, me, due.row_ids, moment);
+                got := got + cardinality(due.row_ids);
+            end if;
+            exit when cardinality(due.seen) < n and octet_length(lines) <= iii._claim_bytes() / 2;
+
+            resume_at := jsonb_build_array(resume_at -> 0, iii._micros(due.run_at),
+                                           due.seqs[cardinality(due.seqs)]);
+            -- Slots may be left because jobs were locked, put off or large.
+            rounds := rounds + 1;
+            if got = slots or octet_length(lines) > iii._claim_bytes() / 2 or rounds = 32 then
+                last := resume_at;
+                return;
+            end if;
+            n := least(n, slots - got);
+        end loop;
+        n := least(n, slots - got);
     end loop;
-    if keyed then
-        row_ids := iii._confirm_starts(row_ids);
-    end if;
 end $$;
 
 -- A suspect is a job that was in two processes that died. It goes to a process that runs no other.
-create or replace function iii._lock_suspect(q text, functions text[], moment timestamptz)
-returns tid[]
+create or replace function iii._start_suspect(config iii.queues, me iii._workers, moment timestamptz)
+returns text
 language plpgsql as $$
+declare
+    row_ids tid[];
 begin
-    return array(
-        select ctid from iii._jobs
-        where queue = q and crashes >= 2 and run_at <= moment and stage > 'returned'
-          and worker is null and function_id = any (functions)
-        order by run_at limit 1 for update skip locked);
+    loop
+        row_ids := array(
+            select ctid from iii._jobs
+            where queue = config.name and crashes >= 2 and run_at <= moment and stage > 'returned'
+              and worker is null and function_id = any (me.functions)
+            order by run_at limit 1 for update skip locked);
+        if row_ids = '{}' then
+            return '';
+        elsif iii._put_off_held(config, row_ids, moment) <> '{}' then
+            return iii._start_jobs(config, me, row_ids, moment);
+        end if;
+    end loop;
 end $$;
 
 -- When the first job that is not due yet will be.
@@ -82,14 +153,18 @@ begin
 end $$;
 
 -- Gives the locked rows to the worker. Returns a line for each; see ClaimedJob in db/exchange.py.
-create or replace function iii._start_jobs(me iii._workers, row_ids tid[], moment timestamptz)
-returns text
+create or replace function iii._start_jobs(
+    config iii.queues, me iii._workers, row_ids tid[], moment timestamptz
+) returns text
 language plpgsql as $$
 declare
     lines text;
 begin
+    if config.group_rate_limit is not null then
+        perform iii._count_group_starts(config.name, row_ids, moment);
+    end if;
     with claimed as (
-        update iii._jobs j set worker = me.id, attempt = attempt + 1, started_at = moment
+        update iii._jobs j set stage = 'ready', worker = me.id, attempt = attempt + 1, started_at = moment
         where ctid = any (row_ids)
         returning e'\n' || id::text || e'\t'
             || array_position(me.functions, function_id)::text || e'\t' || attempt::text || e'\t'
@@ -103,41 +178,49 @@ begin
 end $$;
 
 -- One queue's part of an exchange. `want` is a Want and the answer's first line is a Claim, both in
--- db/exchange.py. `ended_groups` have just lost their heads, whose floors are in `floors`.
-create or replace function iii._claim(
-    me iii._workers, want jsonb, ended_groups text[], floors jsonb[]
-) returns text
+-- db/exchange.py. `ended_groups` have just lost jobs, whose floors are in `floors`.
+create or replace function iii._claim(me iii._workers, want jsonb, ended_groups text[], floors jsonb[])
+returns text
 language plpgsql as $$
 declare
     q constant text := want ->> 'queue';
     since constant timestamptz := iii._moment((want -> 'since')::bigint);
+    running constant integer := want -> 'running';
+    -- As an assignment it costs less than as a statement.
+    locked constant text := pg_advisory_xact_lock(iii._key('queue', q));
     config iii.queues;
     holders iii._slot_holders;
     allowed record;
-    checked record;
+    prepared record;
     due record;
     moment timestamptz;
     snapshot text;  -- null unless we looked for jobs
-    new_heads integer := 0;
+    made_ready integer := 0;
     resume timestamptz;
-    row_ids tid[];
+    lines text := '';
+    got integer := 0;
     last json;
     arrivals jsonb;
-    got integer;
+    skipped jsonb;
 begin
-    perform pg_advisory_xact_lock(iii._key('queue', q));
     select * into config from iii.queues where name = q;
     select * into holders from iii._slot_holders where queue = q order by n desc limit 1;
-    if ended_groups is not null and config.type = 'fifo' then
-        new_heads := iii._advance(config, ended_groups, floors, want);
+    if ended_groups is null then
+        null;
+    elsif config.type = 'fifo' then
+        made_ready := iii._advance(config, ended_groups, floors, want);
+    elsif config.group_concurrency is not null then
+        made_ready := iii._plan_turns(config, me.functions, ended_groups,
+                                      array_fill(true, array[cardinality(ended_groups)]));
     end if;
     moment := clock_timestamp();
-    allowed := iii._allowed_starts(config, holders.holders, me.id, (want -> 'running')::integer,
+    allowed := iii._allowed_starts(config, holders.holders, me.id, running,
                                    (want -> 'room')::integer, moment);
 
     if allowed.slots > 0 and (want -> 'suspects_only')::boolean then
-        row_ids := iii._lock_suspect(q, me.functions, moment);
-        allowed.limited := case when row_ids <> '{}' then allowed.limited end;
+        lines := iii._start_suspect(config, me, moment);
+        got := (lines <> '')::integer;
+        allowed.limited := case when got > 0 then allowed.limited end;
     elsif allowed.slots > 0 then
         -- Our own id first: with it, the snapshot names every transaction that may commit late.
         snapshot := pg_current_xact_id()::text;
@@ -145,44 +228,58 @@ begin
         -- A probe first, since most queues have no workflow and the call costs more.
         perform from iii._wait_checks where queue = q and at >= since limit 1;
         if found then
-            checked := iii._run_wait_checks(q, since);
-            resume := checked.resume;
-            moment := clock_timestamp();
+            prepared := iii._run_wait_checks(q, since);
+            resume := prepared.resume;
         end if;
-        -- A sweep also frees jobs that were parked just as the queue stopped being FIFO.
-        if config.type = 'fifo' or since = 'epoch' then
-            perform from iii._group_checks where queue = q and at >= since limit 1;
-            if found then
-                checked := iii._take_group_checks(q, since);
-                new_heads := new_heads + iii._advance_checked(config, checked.groups, checked.floors, want);
-                resume := least(resume, checked.resume);
+        if iii._takes_turns(config) then
+            prepared := iii._update_line(config, me.functions, since);
+            made_ready := made_ready + prepared.lined;
+            resume := least(resume, prepared.resume);
+            moment := clock_timestamp();
+            due := iii._take_turns(config, me, allowed.slots, want, moment);
+        else
+            if since = 'epoch' and iii._free_from_groups(config) then
+                resume := since;
+            end if;
+            if config.type = 'fifo' then
+                perform from iii._group_checks where queue = q and at >= since limit 1;
+                if found then
+                    prepared := iii._take_group_checks(q, since);
+                    made_ready := made_ready + iii._advance_checked(config, prepared.groups, prepared.floors, want);
+                    resume := least(resume, prepared.resume);
+                end if;
             end if;
             moment := clock_timestamp();
+            due := iii._start_due_jobs(config, me, allowed.slots, want, moment);
         end if;
-        due := iii._lock_due_jobs(q, me.functions, allowed.slots, want -> 'positions',
-                                  (want -> 'lowest_priority')::integer, since, moment);
-        row_ids := due.row_ids;
+        lines := due.lines;
+        got := due.got;
         last := due.last;
         arrivals := due.arrivals;
+        skipped := due.skipped;
         if last is null then
             allowed.limited := null;
             allowed.wake_at := iii._next_due(q, moment);
-        elsif cardinality(row_ids) < allowed.slots then
-            allowed.wake_at := moment;  -- some were put off, and their slots are still free
+            if iii._takes_turns(config) then
+                allowed.wake_at := least(allowed.wake_at, iii._next_turn(q, since));
+            end if;
+        elsif got < allowed.slots then
+            allowed.wake_at := moment;  -- it stopped early, and slots are still free
         end if;
     end if;
 
-    got := coalesce(cardinality(row_ids), 0);
-    if new_heads > got then
+    if made_ready > got then
         perform iii._notify_if_idle(q);
     end if;
-    perform iii._count_starts(config, holders, me.id, (want -> 'running')::integer, got,
-                              allowed.limited, allowed.free, allowed.started_before, moment);
+    perform iii._count_starts(config, holders, me.id, running, got, allowed.limited, allowed.free,
+                              allowed.started_before, moment);
     return json_build_object(
         'got', got, 'limited', allowed.limited, 'micros', iii._micros(moment),
         'wake_in', extract(epoch from allowed.wake_at - moment), 'timeout_ms', config.timeout_ms,
         'poll_interval_ms', coalesce(config.poll_interval_ms, 1000),
         'concurrency', config.concurrency, 'rewinds', coalesce(holders.rewinds, 0),
-        'snapshot', snapshot, 'last', last, 'arrivals', arrivals, 'resume', iii._micros(resume)
-    )::text || case when got > 0 then iii._start_jobs(me, row_ids, moment) else '' end;
+        'snapshot', snapshot, 'last', last, 'arrivals', arrivals, 'skipped', skipped,
+        'resume', iii._micros(resume), 'grouping', concat_ws(
+            ' ', config.type, config.message_group_field, config.group_concurrency, config.group_rate_limit)
+    )::text || lines;
 end $$;

@@ -15,6 +15,7 @@ declare
     q constant text := config.name;
     visible_seq constant bigint := want -> 'visible_seq';
     unseen constant jsonb := nullif(want -> 'unseen', 'null');
+    moment constant timestamptz := clock_timestamp();
     advanced integer;
 begin
     with next as materialized (
@@ -38,7 +39,8 @@ begin
         insert into iii._group_checks (queue, group_key) select q, g from locked where row_id is null
     )
     update iii._jobs
-    set stage = 'ready', run_at = greatest(run_at, clock_timestamp()),
+    set stage = 'ready', run_at = greatest(run_at, moment),
+        due_at = case when run_at < moment then coalesce(due_at, run_at) else due_at end,
         group_floor = case when stage = 'returned' then coalesce(old_floor, '0')
                            when unseen is null then to_jsonb(least(seq, visible_seq))
                            else jsonb_build_array(least(seq, visible_seq), unseen) end
@@ -65,6 +67,7 @@ language plpgsql as $$
 declare
     q constant text := config.name;
     unproven text[];
+    advanced integer;
 begin
     -- A check with a floor was left by a head as it ended, so it proves that the group has none.
     -- A scalar subquery, so that the planner can't turn the probes into a scan of every head.
@@ -78,7 +81,39 @@ begin
         -- Such a proof that we have not yet taken must not outlast the head that we now make.
         delete from iii._group_checks where queue = q and group_key = any (unproven) and job_ended;
     end if;
-    return case when groups is null then 0 else iii._advance(config, groups, floors, want) end;
+    if groups is null then
+        return 0;
+    end if;
+    advanced := iii._advance(config, groups, floors, want);
+    -- A head that snoozes its group stays in front, unless it is cancelled or a redrive displaces it.
+    -- Both end in a check, so only here can a snoozed group get a new head.
+    perform from iii._group_snoozes where queue = q and until > statement_timestamp() limit 1;
+    if found then
+        perform iii._put_off_held(config, array(
+            select (select ctid from iii._jobs where queue = q and group_key = g and stage > 'returned'
+                    order by stage desc, seq desc limit 1)
+            from unnest(groups) g where iii._group_snoozed_until(q, g, statement_timestamp()) is not null
+        ), clock_timestamp());
+    end if;
+    return advanced;
+end $$;
+
+-- Of these locked jobs, those that their groups allow to start. One with no floor is no head: its
+-- producer's snapshot was from before the queue was FIFO.
+create or replace function iii._heads_that_may_start(config iii.queues, row_ids tid[], moment timestamptz)
+returns tid[]
+language plpgsql as $$
+declare
+    heads tid[];
+    others tid[];
+begin
+    select coalesce(array_agg(ctid) filter (where group_floor is not null), '{}'),
+           array_agg(ctid) filter (where group_floor is null)
+    into heads, others from iii._jobs where ctid = any (row_ids);
+    if others is not null then
+        perform iii._move_into_groups(config, others);
+    end if;
+    return iii._put_off_held(config, heads, moment);
 end $$;
 
 -- iii.dead_letters is a public table: deleting a row by hand also lets its group go on.

@@ -46,7 +46,7 @@ begin
         set takes_turns = iii._takes_turns(config),
             stage = case when iii._takes_turns(config) then 'parked' else 'ready' end::iii._stage
         from iii.queues config
-        where id = j.id and name = j.queue and (stage = 'parked') <> iii._takes_turns(config);
+        where id = j.id and name = j.queue and not (stage = 'parked' and iii._takes_turns(config));
         perform iii._check_groups_later(array[j.queue], array[j.group_key]);
     else
         perform iii._notify_if_idle(j.queue);
@@ -60,10 +60,12 @@ declare
     config constant iii.queues := (select c from iii.queues c where name = q);
 begin
     if config.type = 'fifo' then
-        -- A head that is only waiting steps back, so that the lowest returned job goes first.
+        -- A head that is only waiting steps back, so that the lowest returned job goes first. One
+        -- that has waited in a step is part of the way through its work, and stays.
         update iii._jobs set stage = 'returned', group_floor = null where ctid = any (array(
             select (select ctid from iii._jobs
                     where queue = q and group_key = g and stage > 'returned' and worker is null
+                      and wait_step is null
                     for update skip locked)
             from unnest(groups) g));
     else
@@ -75,23 +77,23 @@ begin
     perform iii._check_groups_later(array_fill(q, array[cardinality(groups)]), groups);
 end $$;
 
--- One check each of up to `n` groups, found by name: those after `first`, and then those before it.
-create or replace function iii._checks_by_group(q text, first text, n integer) returns tid[]
+-- Up to `n` groups that have checks, found by name: those after `first`, and then those before it.
+create or replace function iii._groups_with_checks(q text, first text, n integer) returns text[]
 language plpgsql as $$
 begin
     return array(
-        with recursive walk (row_id, g, wrapped) as (
-            values (null::tid, first collate "C", false)
+        with recursive walk (checked, g, wrapped) as (
+            values (false, first collate "C", false)
             union all
             select next.* from walk, lateral (
-                (select ctid, group_key, wrapped from iii._group_checks
+                (select true, group_key, wrapped from iii._group_checks
                  where queue = q and group_key > g and (not wrapped or group_key < first)
                  order by group_key limit 1)
                 union all
-                (select ctid, group_key, true from iii._group_checks
+                (select true, group_key, true from iii._group_checks
                  where queue = q and group_key < first and not wrapped order by group_key limit 1)
                 limit 1) next)
-        select row_id from walk where row_id is not null limit n);
+        select g from walk where checked limit n);
 end $$;
 
 -- Takes a bounded number of the checks made since `since`, and returns each group once. `ended` says
@@ -104,15 +106,19 @@ language plpgsql as $$
 declare
     batch constant integer := 500;
     row_ids tid[];
-    last_group text;
 begin
-    select array_agg(ctid), case when count(*) = batch then max(at) end, (array_agg(group_key))[batch]
-    into row_ids, resume, last_group
+    select array_agg(ctid), case when count(*) = batch then max(at) end, array_agg(group_key)
+    into row_ids, resume, groups
     from (select ctid, at, group_key from iii._group_checks
           where queue = q and at >= since order by at limit batch) oldest;
     if resume is not null then
         -- Jobs that were enqueued one by one have a check each. No other group may wait behind those.
-        row_ids := row_ids || iii._checks_by_group(q, last_group, batch);
+        groups := groups || iii._groups_with_checks(q, groups[batch], batch / 2);
+        -- One look at a group answers any number of its checks.
+        row_ids := row_ids || array(
+            select c.ctid from (select distinct unnest(groups)) u (g), lateral (
+                select ctid from iii._group_checks where queue = q and group_key = g
+                order by job_ended limit 32) c);
     end if;
     with answered as (
         delete from iii._group_checks where ctid = any (row_ids)

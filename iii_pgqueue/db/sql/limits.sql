@@ -37,10 +37,10 @@ begin
     end if;
 end $$;
 
--- The rate limit's window, plus 25 ms for the delay between a claim and its start.
-create or replace function iii._rate_window(config iii.queues) returns interval
+-- A rate limit's window, plus 25 ms for the delay between a claim and its start.
+create or replace function iii._rate_span(rate text) returns interval
 language sql stable as $$
-    select ('1 ' || split_part(config.rate_limit, '/', 2))::interval + '25 ms'
+    select ('1 ' || split_part(rate, '/', 2))::interval + '25 ms'
 $$;
 
 -- How many jobs may start now, and when the oldest start leaves the window.
@@ -50,7 +50,7 @@ create or replace function iii._rate_allowance(
 )
 language plpgsql as $$
 declare
-    span constant interval := iii._rate_window(config);
+    span constant interval := iii._rate_span(config.rate_limit);
     oldest iii._starts;
 begin
     total := coalesce((select s.total from iii._starts s where queue = config.name

@@ -2,7 +2,7 @@
 create or replace function iii._obstacles(job uuid) returns json
 language sql stable as $$
     select json_build_object(
-        'due', run_at <= statement_timestamp(),
+        'due', coalesce(due_at, run_at) <= statement_timestamp(),
         'paused', paused,
         'snoozed_until', case when snoozed_until > statement_timestamp() then snoozed_until end,
         'served', exists (select from iii._live_workers where queue = any (queues)),
@@ -13,7 +13,8 @@ language sql stable as $$
                       and j.stage <> 'ready' limit 1),
         'behind', (select id from iii._jobs
                    where queue = j.queue and group_key = j.group_key and stage > 'returned'
-                     and id <> j.id order by stage desc, seq desc limit 1),
+                     and id <> j.id and type = 'fifo' order by stage desc, seq desc limit 1),
+        'group_limit', case when group_key is not null then iii._group_limit(q, group_key) end,
         'concurrency', case when concurrency <= (
             select sum(held) from iii._slots where queue = j.queue
                and worker in (select id from iii._live_workers)) then concurrency end,

@@ -62,12 +62,14 @@ begin
             update iii.queues set (
                 type, message_group_field, concurrency, max_retries, backoff_ms, backoff_multiplier,
                 max_backoff_ms, timeout_ms, poll_interval_ms, on_dead_letter, dead_letter_function,
-                rate_limit, keep_completed_days, priority_field, max_priority
+                rate_limit, keep_completed_days, priority_field, max_priority, group_concurrency,
+                group_rate_limit
             ) = (
                 new.type, new.message_group_field, new.concurrency, new.max_retries, new.backoff_ms,
                 new.backoff_multiplier, new.max_backoff_ms, new.timeout_ms, new.poll_interval_ms,
                 new.on_dead_letter, new.dead_letter_function, new.rate_limit,
-                new.keep_completed_days, new.priority_field, new.max_priority
+                new.keep_completed_days, new.priority_field, new.max_priority, new.group_concurrency,
+                new.group_rate_limit
             ) where name = new.name;
             update iii.dead_letters set holds_group = false
             where queue = new.name and holds_group and new.on_dead_letter <> 'hold';

@@ -100,7 +100,7 @@ begin
         end if;
 
         since := iii._position(positions, 'starts ' || config.name);
-        before := clock_timestamp() - coalesce(iii._rate_window(config) * 2, '0');
+        before := clock_timestamp() - coalesce(iii._rate_span(config.rate_limit) * 2, '0');
         with expired as (
             delete from iii._starts where ctid = any (array(
                 select ctid from iii._starts where queue = config.name and at >= since and at < before

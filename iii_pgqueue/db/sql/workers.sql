@@ -175,6 +175,11 @@ begin
             (select 1 from iii._group_checks where queue = q.name limit 1) is not null or
             (select 1 from iii._wait_checks where queue = q.name limit 1) is not null or
             (select 1 from iii._jobs
+             where queue = q.name and takes_turns and stage = 'parked' and function_id = any (me.functions)
+               and (started_at is not null or run_at <= statement_timestamp())
+               and iii._group_snoozed_until(queue, group_key, statement_timestamp()) is null
+             limit 1) is not null or
+            (select 1 from iii._jobs
              where queue = q.name and stage = 'ready' and function_id = any (me.functions)
                and (started_at is not null or run_at <= statement_timestamp())
              limit 1) is not null));
