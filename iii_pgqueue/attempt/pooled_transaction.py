@@ -44,8 +44,8 @@ class PooledTransaction(Transaction):
 
     def connect(self) -> Op[None]:
         self._connection = connection = yield from self._pool.acquire()
-        # RESET ALL would also undo what a pooler has set for all its clients.
-        self._restores_settings, self._has_timeouts = connection.pooled, connection.has_timeouts
+        self._restores_settings = connection.has_settings
+        self._has_timeouts = connection.has_timeouts
 
     def begin(self, first: Call) -> Op[None]:
         yield from self._own.batch([BEGIN, first, GUARD])

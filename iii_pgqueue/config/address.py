@@ -18,6 +18,8 @@ class Address(str):
     open: Opener
     role: str | None
     """The role to take after logging in."""
+    sets_up_sessions = False
+    """Whether its connections may come with settings, which must then outlast each job."""
     last_login: tuple[str, str | None] | None = None
     """The connection string and role of the latest connection."""
 

@@ -16,6 +16,7 @@ from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatu
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
+from iii_pgqueue.config.address import Address
 from iii_pgqueue.db import login
 from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
 from iii_pgqueue.db.session_settings import HAS_TIMEOUTS
@@ -48,6 +49,8 @@ class Connection:
         """Whether its role or its URL sets `lock_timeout` or `statement_timeout`."""
         self.takes_role = role is not None
         self.pooled = int(pid) != self.pgconn.backend_pid
+        self.has_settings = self.pooled or (isinstance(url, Address) and url.sets_up_sessions)
+        """Whether a pooler or a framework may have set something that RESET ALL would undo."""
         self._read_committed = isolation == "read committed"
         if role is not None:
             # Behind a pooler the session is not ours to keep, so each transaction takes the role.

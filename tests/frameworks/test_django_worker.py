@@ -117,6 +117,63 @@ def test_on_commit_callbacks_run_after_the_commit_and_cannot_fail_the_job(site):
     assert "ZeroDivisionError" in site.worker_log.read_text()
 
 
+def test_a_steps_rows_and_callbacks_commit_once_or_not_at_all(site):
+    receipt = site.iii.enqueue("step_then_fail", "a", queue="default")
+    assert site.finish("step_raises", "b").status == "completed"
+    assert site.iii.wait(receipt) == "a step"
+    assert site.names() == ["a attempt 2", "a callback", "a step", "b last"]
+
+
+def test_settings_and_the_role_outlast_a_step(site):
+    job = site.finish("step_keeps_settings", "acme")
+    assert (job.last_error, job.result, site.names()) == (None, "acme shop", ["callback"])
+
+
+def test_a_workflow(site):
+    assert site.finish("three_days", 0).last_error is None
+    assert site.names() == ["after", "before", "child", "enqueued on commit"]
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        ("wait_after_a_write", "pending"),
+        ("wait_after_on_commit", "pending"),
+        ("wait_in_atomic", "atomic()"),
+        ("wait_in_own_atomic", "atomic()"),
+    ],
+)
+def test_a_mistake_at_a_wait_is_named(site, function, cause):
+    job = site.finish(function)
+    assert (job.status, site.names()) == ("dead", []) and cause in job.last_error
+
+
+def test_a_write_after_a_wait_has_begun_does_not_run(site):
+    (receipt,) = site.enqueue("write_in_finally", "a")
+    site.db.until(receipt, "suspended")
+    assert site.iii.cancel(receipt) and site.names() == []
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_view_cancels_a_running_job_and_updates_its_row(site, commits):
+    name = f"row {commits}"
+    site.finish("create", name)
+    (receipt,) = site.enqueue("update_and_hold", name)
+    site.until(name)
+    view = (
+        "from store.jobs import *\n"
+        "with transaction.atomic():\n"
+        f"    assert iii.cancel('{receipt}', running=True)\n"
+        "    Item.objects.update(details='by the view')\n"
+        f"    transaction.set_rollback({not commits})\n"
+    )
+    site.manage("shell", "-c", view)
+    site.mark(f"{name} go")
+    site.db.until(receipt, "cancelled" if commits else "completed")
+    writer = "by the view" if commits else "by the job"
+    assert site.db.column("select details from store_item") == [writer]
+
+
 def test_the_orm_and_the_jobs_connection_are_one(site):
     assert site.finish("both_ways").result == [True, {"a": [1]}, {"a": [1]}, "Asia/Tokyo"]
 

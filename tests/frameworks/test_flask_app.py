@@ -14,7 +14,7 @@ from sqlalchemy import event, exc, func, insert, select, text
 
 from iii_pgqueue import ConfigError, current_job, register_worker
 from iii_pgqueue.contrib.flask import init_app
-from iii_pgqueue.contrib.sqlalchemy import session
+from iii_pgqueue.contrib.sqlalchemy import async_session, session
 from iii_pgqueue.testing import drain, enqueued
 from support import III_PG, eventually
 
@@ -526,6 +526,26 @@ def test_an_enqueue_after_a_block_or_the_jobs_own_commit(site):
     assert site.payloads() == []
     site.finish(lambda _: site.session.add(site.Item(name="a")))
     assert (site.payloads(), site.names()) == (["heard"], ["a"])
+
+
+def test_what_a_connect_listener_sets_outlasts_a_job(site, db):
+    db.declare(default={"concurrency": 1})
+
+    @event.listens_for(site.engine, "connect")
+    def set_up(connection, _):
+        connection.execute("set search_path = shop, public")
+        connection.commit()
+
+    @site.iii.function("path")
+    async def path(_):
+        s = await async_session()
+        found = await s.scalar(text("show search_path"))
+        await s.execute(text("set search_path = other"))
+        return found
+
+    receipts = path.enqueue_many(range(3))
+    site.iii.run(burst=True)
+    assert list(map(site.iii.wait, receipts)) == ["shop, public"] * 3
 
 
 def test_a_views_lock_lasts_until_its_session_ends(site, db):

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
-from django.db import connections
+from django.db import connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 from django.db.utils import load_backend
 
-from iii_pgqueue.attempt import Attempt, current
+from iii_pgqueue.attempt import Attempt, current, pending
 from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.attempt.participant import Participant
 from iii_pgqueue.contrib.django import conf
 from iii_pgqueue.contrib.django.wrappers import JobWrapper, close_for_good, new_wrapper
+from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.errors import TransactionError
 from iii_pgqueue.sync_async import Await, Op, run_async
 
@@ -68,21 +69,33 @@ class _InJob(OwnBlocks):
         return len(self.wrapper.run_on_commit)
 
     def after_commit(self) -> Op[None]:
-        if self.wrapper.run_on_commit:
-            # As outside any job, so that what they write or enqueue doesn't wait for its end.
-            token = current.set(None)
-            try:
-                self.run_callbacks(self.leave())
-            finally:
-                current.reset(token)
-                close_for_good(self.wrapper)
-                self.wrapper.join(self._attempt)
-                connections[self.wrapper.alias] = self.wrapper
-        yield from ()
+        if not self.wrapper.run_on_commit:
+            return
+        if self._afterwards is not self.wrapper:
+            yield from self._run_callbacks_in_test()
+            return
+        # As outside any job, so that what they write or enqueue doesn't wait for its end.
+        token = current.set(None)
+        try:
+            self.run_callbacks(self.leave())
+        finally:
+            current.reset(token)
+            close_for_good(self.wrapper)
+            self.wrapper.join(self._attempt)
+
+    def _run_callbacks_in_test(self) -> Op[None]:
+        """The test's only connection is in the job's transaction, so that is committed again."""
+        entries, self.wrapper.run_on_commit = self.wrapper.run_on_commit, []
+        self.run_callbacks([partial(_atomically, self.wrapper, entry[1]) for entry in entries])
+        point = pending.UndoPoint(pending.NOTHING, None, {}, savepoint=False)
+        yield from pending.commit_with_effects(self._attempt, Effects(), point)
 
     def before_rollback(self) -> Op[None]:
-        self.wrapper.forget_connection()
-        self.wrapper.run_on_commit = []
+        wrapper = self.wrapper
+        wrapper.forget_connection()
+        undone = set(map(id, wrapper.from_steps))  # a hook's callbacks stay
+        wrapper.run_on_commit = [each for each in wrapper.run_on_commit if id(each) not in undone]
+        wrapper.from_steps = []
         yield from ()
 
     def leave(self) -> list[Callable[[], object]]:
@@ -98,6 +111,11 @@ class _InJob(OwnBlocks):
         for callback in callbacks:
             with _logging_errors(self._attempt, "an on_commit callback"):
                 callback()
+
+
+def _atomically(wrapper: JobWrapper, callback: Callable[[], object]) -> None:
+    with transaction.atomic(wrapper.alias):
+        callback()
 
 
 def in_thread(attempt: Attempt, body: Op[None]) -> Op[None]:

@@ -184,8 +184,8 @@ def _reporting(result: TaskResult[Any, Any], last_chance: bool) -> Iterator[Any]
         task_finished.send(type(result.task.get_backend()), task_result=result)
 
     def finished(error: BaseException | None) -> None:
-        if error is None:
-            return send(TaskResultStatus.SUCCESSFUL)
+        if error is None:  # and the attempt has a `failure` only if it is suspended
+            return None if attempt.failure else send(TaskResultStatus.SUCCESSFUL)
         outcome = failure_of(attempt, error).outcome
         if outcome in ("rejected", "cancelled") or (
             last_chance and outcome in ("failed", "timed_out")

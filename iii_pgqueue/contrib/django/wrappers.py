@@ -22,6 +22,7 @@ from psycopg.adapt import AdaptersMap
 from iii_pgqueue.attempt import Attempt, Transaction, current
 from iii_pgqueue.attempt.attempt import Waiting
 from iii_pgqueue.attempt.log import job_fields
+from iii_pgqueue.attempt.steps import running_step
 from iii_pgqueue.sync_async import run
 
 if TYPE_CHECKING:
@@ -60,12 +61,15 @@ class JobWrapper(_Backend):
     _makes_its_own: ClassVar[bool] = False
     _refusal_logged_at: ClassVar[float] = -_REFUSAL_LOG_SECONDS
     joined: Attempt | None = None
+    from_steps: list[object]
+    """The entries of `run_on_commit` that the running step made."""
     _counted = False
 
     def join(self, attempt: Attempt) -> None:
         self.joined, self._options = attempt, self.settings_dict["OPTIONS"]
         options = {key: value for key, value in self._options.items() if key not in _NOT_FOR_JOBS}
         self.settings_dict["OPTIONS"] = options
+        self.from_steps = []
         self.in_atomic_block, self.atomic_blocks = True, [transaction.atomic(self.alias)]
 
     def leave(self) -> list[Callable[[], object]]:
@@ -144,7 +148,16 @@ class JobWrapper(_Backend):
         if self.joined is not None:
             # A job with no transaction commits later, in a batch, too late for its callbacks.
             self.ensure_connection()
+            self.joined.check()
         super().on_commit(func, robust)
+        if self.joined is not None and running_step.get() is not None:
+            self.from_steps.append(self.run_on_commit[-1])
+
+    def validate_no_broken_transaction(self) -> None:
+        """Django calls this before each query. Once a wait has begun, a query raises it again."""
+        if self.joined is not None and self.joined.halt is not None:
+            raise self.joined.halt
+        super().validate_no_broken_transaction()
 
     def close(self) -> None:
         # Code that was written for other queues closes connections; this one may be the job's.

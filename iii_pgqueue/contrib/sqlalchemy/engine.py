@@ -39,7 +39,9 @@ def address_of(engine: Engine) -> Address:
         pooled.detach()
         return driver
 
-    return Address(conninfo(engine.dialect.create_connect_args(engine.url)[1]), open_connection)
+    address = Address(conninfo(engine.dialect.create_connect_args(engine.url)[1]), open_connection)
+    address.sets_up_sessions = True  # as a `connect` listener does that sets a search path
+    return address
 
 
 class EngineTransaction(DriverTransaction):

@@ -188,7 +188,7 @@ class _Sql:
     async def run_async(self) -> object:
         if not hasattr(self._transaction.connection(), "pgconn"):
             return self.run()
-        cursor = await self._transaction.async_connection().execute(self._text)
+        cursor = await self._transaction.async_connection().cursor().execute(self._text)
         while cursor.nextset():
             pass
         return (await cursor.fetchall())[0][0] if cursor.description else None

@@ -250,8 +250,16 @@ class Link:
             return Connection.begin_nested(self.connection)
         return _SessionTransaction(self, session)
 
-    def _before_statement(self, *arguments: Any) -> None:
-        kind, user = kind_of(arguments[4]), self._user if self._user in self.joined else None
+    def _before_statement(
+        self, _: Any, __: Any, statement: str, parameters: Any, context: Any, ___: bool
+    ) -> None:
+        kind, user = kind_of(context), self._user if self._user in self.joined else None
+        if isinstance(kind, Wrote):
+            self.transaction.check()
+        if self.connection is self.transaction.owner:  # the job's own connections do this
+            self.transaction.note_use()
+            if first := self.transaction.before_statement(statement, parameters):
+                run(first)
         if not self.savepoints.covers(user, kind):
             self.drive(self.savepoints.before(user, kind))
 
