@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from functools import cached_property
 from inspect import Parameter
 from typing import Any
@@ -18,7 +18,7 @@ from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import InvalidInput, Reject
 
 _RESULT = "return"  # no parameter can have this name
-_RECORD = frozenset(field.name for field in fields(JobRecord))
+_RECORD = frozenset(field.name for field in fields(JobRecord) if field.default is MISSING)
 
 
 class _Undefined(InvalidInput):
