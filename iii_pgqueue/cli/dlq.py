@@ -7,7 +7,6 @@ from typing import Literal, Unpack
 import click
 
 from iii_pgqueue.cli.common import Failure, Target, pass_target
-from iii_pgqueue.cli.jobs import show
 from iii_pgqueue.cli.listing import (
     NAME,
     RECEIPT,
@@ -18,6 +17,7 @@ from iii_pgqueue.cli.listing import (
     text_argument,
 )
 from iii_pgqueue.cli.output import CELL_WIDTH, json_option, print_json, say, table
+from iii_pgqueue.cli.show import show
 from iii_pgqueue.db import jobs
 from iii_pgqueue.db.jobs import Filter
 from iii_pgqueue.operations.failures import told_apart

@@ -32,7 +32,14 @@ class Checked(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-RECEIPT = Checked("receipt", receipts.parse)
+def _receipt(text: str) -> str:
+    try:
+        return receipts.parse(text)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}; `iii-pg jobs list TEXT` finds one by a part") from None
+
+
+RECEIPT = Checked("receipt", _receipt)
 # Never empty: an unset shell variable must not widen a discard.
 NAME = Checked("text", lambda text: codec.name(text, "it"))
 

@@ -17,6 +17,10 @@ CELL_WIDTH = 120
 COLOURS = {
     "running": "cyan",
     "retrying": "yellow",
+    "suspended": "blue",
+    "waiting": "blue",
+    "failed": "red",
+    "timed_out": "red",
     "completed": "green",
     "dead": "red",
     "ok": "green",

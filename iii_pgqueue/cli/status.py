@@ -11,8 +11,8 @@ from iii_pgqueue.operations.explain import queue_troubles
 from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.wording import duration, quoted, relative
 
-_COUNTS = ("scheduled", "queued", "running", "retrying", "dead", "workers")
 _GROUPS = 5
+_COUNTS = ("scheduled", "queued", "running", "retrying", "suspended", "dead", "workers")
 
 
 @click.command("status")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from typing import Literal
 
 from werkzeug.exceptions import NotFound
 
+from iii_pgqueue import codec
 from iii_pgqueue.dashboard.notices import Outcome
 from iii_pgqueue.dashboard.request import RequestContext
-from iii_pgqueue.db import jobs, queues, schedules, topics
+from iii_pgqueue.db import jobs, queues, receipts, schedules, steps, topics
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.sync_async import run
 
@@ -24,6 +26,9 @@ def resolve(context: RequestContext, action: Literal["redrive", "discard"]) -> O
     if all(value is None for value in wanted.values()):
         raise InvalidInput(f"say which dead letters to {action}")
     count = run(jobs.resolve_dead(context.pool, action, actor=context.actor, **wanted))
+    # Without `until`, what is left may instead have died just now.
+    if action == "redrive" and wanted["until"] and context.reports.dead_count(wanted)[0]:
+        return Outcome("redrive-some", count) if count else Outcome("redrive-final")
     return Outcome(action, count) if count else Outcome(f"no-{action}")
 
 
@@ -43,6 +48,19 @@ def cancel(context: RequestContext) -> Outcome:
         return Outcome("late-stopping")
     known = status in ("completed", "dead", "cancelled", "running")
     return Outcome(f"late-{status if known else 'changed'}")
+
+
+def signal(context: RequestContext) -> Outcome:
+    receipt, name = receipts.parse(context.required("id")), context.required("name")
+    try:
+        value = json.loads(context.request.form.get("data", "").strip() or "null")
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(
+            f"the signal was not sent, since its data is not JSON: {error}"
+        ) from None
+    wait = receipt, name, context.number("occurrence") or 1
+    data = codec.encode(value, "the signal's data")
+    return Outcome(f"signal-{run(steps.answer_wait(context.pool, *wait, data, context.actor))}")
 
 
 def switch_schedule(context: RequestContext, action: Literal["pause", "resume"]) -> Outcome:

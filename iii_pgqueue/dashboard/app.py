@@ -39,6 +39,7 @@ _ACTIONS: dict[str, Callable[..., notices.Outcome]] = {
     "/<any(pause, resume):action>": actions.switch,
     "/<any(redrive, discard):action>": actions.resolve,
     "/cancel": actions.cancel,
+    "/signal": actions.signal,
     "/schedules/<any(pause, resume):action>": actions.switch_schedule,
     "/schedules/run": actions.run_schedule,
     "/topics/<any(subscribe, unsubscribe):action>": actions.subscription,

@@ -17,6 +17,7 @@ from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.operations.explain import job_reasons, queue_troubles, worker_troubles
 from iii_pgqueue.operations.failures import failure_rate, is_failing, shared_starts, told_apart
 from iii_pgqueue.operations.wording import quoted
+from iii_pgqueue.operations.workflows import current_wait
 
 Context: TypeAlias = dict[str, Any]
 
@@ -92,7 +93,8 @@ def job(context: RequestContext, receipt: str) -> Context:
     details = context.read(context.reports.details, receipts.parse(receipt), _VALUE_WIDTH)
     if details is None:
         raise NotFound(f"There is no job {receipt}. A finished one may have expired.")
-    return details | {"reasons": job_reasons(details), "width": _VALUE_WIDTH}
+    extras = {"reasons": job_reasons(details), "wait": current_wait(details)}
+    return details | extras | {"width": _VALUE_WIDTH}
 
 
 def value(context: RequestContext, receipt: str, name: str) -> Context:

@@ -11,7 +11,7 @@ from werkzeug import Request, Response
 from iii_pgqueue.dashboard.request import FILTERS, RequestContext
 from iii_pgqueue.db.jobs import STATUSES
 from iii_pgqueue.errors import in_users_terms
-from iii_pgqueue.operations import wording
+from iii_pgqueue.operations import wording, workflows
 
 ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 HEADERS = {
@@ -43,8 +43,9 @@ _templates.globals.update(
     in_users_terms=in_users_terms,
     FILTERS=FILTERS,
     STATUSES=STATUSES,
-    COUNTED=["scheduled", "queued", "running", "retrying", "dead"],
+    COUNTED=["scheduled", "queued", "running", "retrying", "suspended", "dead"],
 )
+_templates.filters["progress"] = workflows.progress
 _templates.filters["number"] = "{:,}".format
 for _name in ("counted", "duration", "elapsed", "in_zone", "indented", "relative", "timestamp"):
     _templates.filters[_name] = getattr(wording, _name)

@@ -125,14 +125,29 @@ def take_signal(
 
 
 def send_signal(
-    target: Executor, receipt: str, name: str, data: str, dedupe_key: str | None
+    target: Executor,
+    receipt: str,
+    name: str,
+    data: str,
+    dedupe_key: str | None,
+    actor: str | None = None,
 ) -> Op[bool]:
-    answer = yield from target.call(Call("_send_signal", receipt, name, data, dedupe_key))
+    """With an `actor`, it is an operator's action, which the audit log records."""
+    what = receipt, name, data, dedupe_key
+    call = Call("_send_signal", *what) if actor is None else Call("_signal_as", *what, actor)
+    answer = yield from target.call(call)
     if answer == "unknown":
         raise InvalidInput(
             f"there is no job {receipt}: it has expired, never existed or is not committed"
         )
     return answer == "sent"
+
+
+def answer_wait(
+    target: Executor, receipt: str, name: str, occurrence: int, data: str, actor: str
+) -> Op[str | None]:
+    """Signal one `wait_for`, and no later one. The answer is `sent`, `late` or `duplicate`."""
+    return target.call(Call("_answer_wait", receipt, name, str(occurrence), data, actor))
 
 
 def _parse(rows: list[dict[str, Any]]) -> list[RecordedStep]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from iii_pgqueue.db.reports import Row
 from iii_pgqueue.operations.wording import counted, duration, quoted, relative, timestamp
+from iii_pgqueue.operations.workflows import wait_reason
 
 
 def job_reasons(details: Row) -> list[str]:
@@ -14,8 +15,12 @@ def job_reasons(details: Row) -> list[str]:
     job, facts = details["job"], details["obstacles"]
     if details["holds_group"]:
         return [f"It holds up group {quoted(job['group_key'])} until it is redriven or discarded."]
+    if job["status"] == "dead" and details["final"]:
+        return ["Its parent has gone on past its failure, so it can be discarded but not redriven."]
     if facts is None:
         return []
+    if job["status"] == "suspended":
+        return [wait_reason(details), *_waiting(job, facts)]
     if job["status"] == "running":
         return list(_running(facts))
     return list(_waiting(job, facts)) or ["It is due, and waits for its turn in the queue."]
@@ -37,7 +42,7 @@ def _running(facts: Row) -> Iterator[str]:
 
 def _waiting(job: Row, facts: Row) -> Iterator[str]:
     queue = f"queue {quoted(job['queue'])}"
-    if not facts["due"]:
+    if not facts["due"] and job["status"] != "suspended":
         what = "Its next attempt" if job["status"] == "retrying" else "It"
         yield f"{what} is due {relative(job['run_at'])}, at {timestamp(job['run_at'])}."
     if facts["paused"]:

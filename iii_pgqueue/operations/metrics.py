@@ -11,7 +11,7 @@ from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
 from iii_pgqueue.operations.cache import Cache
 
-_STATUSES = ("scheduled", "queued", "running", "retrying", "dead")
+_STATUSES = ("scheduled", "queued", "running", "retrying", "suspended", "dead")
 _BY_QUEUE = {
     "oldest_queued_age_seconds": "How long the oldest queued job has been due; 0 with none.",
     "paused": "1 while the queue is paused.",

@@ -48,7 +48,7 @@ def test_status_counts_each_state_and_names_what_is_stuck(cli, iii, db, kill, ga
     assert report["queues"][0]["oldest_queued_age"] > 0
     assert [(each["alive"], each["running"]) for each in report["workers"]] == [(True, 1)]
     text = cli("status")
-    assert text.splitlines()[1].split()[:7] == ["default", "1", "3", "1", "1", "2", "1"]
+    assert text.splitlines()[1].split()[:8] == ["default", "1", "3", "1", "1", "0", "2", "1"]
     assert 'none of its workers has: "missing" (3 jobs)' in text
     assert 'Queue "mail" has no worker to run "block" (1 job)' in text
 

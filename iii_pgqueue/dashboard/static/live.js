@@ -150,6 +150,17 @@ document.addEventListener("submit", (event) => {
   form.classList.add("sent");
 });
 
+// Caught here, a slip does not cost what was typed.
+document.addEventListener("input", ({ target }) => {
+  if (!target.hasAttribute("data-json")) return;
+  try {
+    JSON.parse(target.value.trim() || "null");
+    target.setCustomValidity("");
+  } catch {
+    target.setCustomValidity('This must be JSON, such as {"ok": true} or "yes".');
+  }
+});
+
 // Coming back to the page, or stopping its request, makes its buttons work again.
 function rearm() {
   submitted = false;

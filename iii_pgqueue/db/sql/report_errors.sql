@@ -10,15 +10,16 @@ declare
 begin
     return (
         with endings as (
-            select queue, id, function_id, finished_at as at, last_error, 'retrying' as status
-            from (select job_id, max(attempt) as attempt, max(finished_at) as finished_at
-                  from (select job_id, attempt, finished_at from iii._failures
-                        where finished_at > since order by finished_at desc limit 10000) latest
-                  group by job_id) f,
-                 lateral (select id, queue, function_id, last_error from iii._jobs
-                          where id = job_id and f.attempt > attempt_base offset 0) j
-            union all
-            select name, e.* from iii.queues, lateral (
+            select name as queue, e.* from iii.queues, lateral (
+                select id, function_id, finished_at as at, last_error, 'retrying' as status
+                from (select job_id, max(attempt) as attempt, max(finished_at) as finished_at
+                      from (select job_id, attempt, finished_at from iii._failures
+                            where queue = name and finished_at > since
+                            order by finished_at desc limit 25 * sample) latest
+                      group by job_id) f,
+                     lateral (select id, function_id, last_error from iii._jobs
+                              where id = job_id and f.attempt > attempt_base offset 0) j
+                union all
                 (select id, function_id, failed_at, last_error, 'dead' from iii.dead_letters
                  where queue = name and failed_at > since order by failed_at desc limit sample)
                 union all

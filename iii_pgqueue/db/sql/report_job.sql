@@ -9,7 +9,7 @@ $$;
 -- How many children a job has of each status, and 100 of them: those that need attention first.
 -- Only history has an index on parents, so the others are looked for among the ids `low` to `high`.
 create or replace function iii._job_children(job uuid, low uuid, high uuid) returns json
-language plpgsql stable as $$
+language plpgsql stable set plan_cache_mode = force_custom_plan set enable_seqscan = on as $$
 begin
     return (
         with children as materialized (
@@ -26,8 +26,21 @@ begin
                           limit 100)));
 end $$;
 
+-- A job's last 100 steps, in order. `child` is the job that a `call` enqueued.
+create or replace function iii._job_steps(job uuid, width integer) returns json[]
+language sql stable as $$
+    select array(select to_json(s) from (
+        select name, occurrence, kind, status, left(value::text, coalesce(width, 2147483647)) as value,
+               error, final, started_at, deadline, finished_at, children as total,
+               children_completed as completed, children_dead as dead, children_cancelled as cancelled,
+               (select child_id from iii._children c
+                where kind = 'call' and c.job_id = job and step = name limit 1) as child
+        from (select * from iii.steps where job_id = job order by started_at desc limit 100) latest
+    ) s order by started_at)
+$$;
+
 -- All that is known of one job. Each list has its latest 100 entries. With a `width`, longer
--- values are cut.
+-- values are cut, and a step's to a twentieth of it.
 create or replace function iii._job_details(job uuid, width integer default null) returns text
 language plpgsql stable set enable_seqscan = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
@@ -43,8 +56,9 @@ begin
     end if;
     -- Only history has an index on parents. Other children are found by their ids, which were made
     -- while this job ran, give or take a worker's clock.
-    low := iii._first_id(
-        least(j.started_at, (select min(started_at) from iii._failures where job_id = job)) - skew);
+    low := iii._first_id(least(
+        j.started_at, (select min(started_at) from iii._failures where job_id = job),
+        (select j.enqueued_at from iii._steps where job_id = job limit 1)) - skew);
     high := iii._first_id(coalesce(j.finished_at, statement_timestamp()) + skew);
     return json_build_object(
         'job', iii._job_json(j, width),
@@ -53,9 +67,17 @@ begin
         'attempts', array(select to_json(a) from (
             select attempt, outcome, worker, started_at, finished_at, error from iii.attempts
             where job_id = job order by attempt desc limit 100) a order by attempt),
-        'steps', array(select to_json(s) from (
-            select name, value::text, finished_at from iii._steps
-            where job_id = job order by finished_at desc limit 100) s order by finished_at),
+        'reruns', array(select to_json(r) from (
+            select attempt, cause, detail, worker, started_at, finished_at from iii._reruns
+            where job_id = job order by started_at desc limit 100) r order by started_at),
+        'rerun_count', (select count(*) from iii._reruns where job_id = job),
+        'steps', iii._job_steps(job, width / 20),
+        'step_count', (select count(*) from iii._steps where job_id = job),
+        'awaited', iii._awaited(job, j.queue),
+        'signals', array(select to_json(s) from (
+            select name, sent_at from iii._signals
+            where job_id = job and not taken order by sent_at desc limit 100) s order by sent_at),
+        'final', exists (select from iii._children where child_id = job and final),
         'audit', array(select to_json(a) from (
             select at, actor, role, action from iii._audit
             where job_id = job order by at desc limit 100) a order by at),

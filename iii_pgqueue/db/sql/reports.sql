@@ -10,7 +10,7 @@ begin
     execute $query$
         with reported as materialized (select * from iii._troubles())
         select json_agg(r order by queue) from (
-            select queue, scheduled, queued, running, retrying, dead,
+            select queue, scheduled, queued, running, retrying, suspended, dead,
                    extract(epoch from oldest_queued_age)::float8 as oldest_queued_age, paused,
                    case when snoozed_until > statement_timestamp() then snoozed_until end
                        as snoozed_until,

@@ -41,7 +41,7 @@ alter table iii.dead_letters add cause_id text collate "C"
 comment on column iii.dead_letters.cause_id is
     'The same for errors that differ only in their ids and numbers.';
 
-create index _failures_latest on iii._failures (finished_at);
+create index _failures_latest on iii._failures (queue, finished_at);
 
 -- An action on many jobs writes a row for each, in one statement, so they share `began`.
 alter table iii._audit add began timestamptz;
