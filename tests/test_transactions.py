@@ -270,8 +270,10 @@ def test_a_held_key_stalls_only_the_jobs_that_write_it(iii, db, present):
     assert iii.state.get("s", "hot") == 1
 
 
-def test_locks_make_check_then_act_safe_and_deadlocks_cost_nothing(iii, db, project):
-    db.declare(default={"max_retries": 1, "concurrency": 6})
+def test_locks_make_check_then_act_safe_and_deadlocks_spend_attempts(iii, db, project):
+    db.declare(
+        default={"max_retries": 100, "backoff_ms": 10, "max_backoff_ms": 50, "concurrency": 6}
+    )
     db.rows(f"alter database {db.value('select current_database()')} set deadlock_timeout = 20")
     project.write("""
         def move(keys):
@@ -292,7 +294,10 @@ def test_locks_make_check_then_act_safe_and_deadlocks_cost_nothing(iii, db, proj
         iii.enqueue_many(style, [["a", "b"], ["b", "a"], ["a", "c"]] * 8, queue="default")
     project.burst("--processes", "2")
     assert iii.state.list("account") == [-16, 0, 16]
-    assert db.column("select distinct outcome from iii.attempts") == ["completed"]
+    assert (
+        db.count("iii.attempts where outcome <> 'completed' and error not like '%deadlock%'") == 0
+    )
+    assert db.count("iii.reruns") == 0
 
 
 def test_waiting_for_a_connection_is_not_timed(iii, db):

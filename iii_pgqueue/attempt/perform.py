@@ -18,7 +18,7 @@ from iii_pgqueue.attempt.triggered import RECEIPT_KEY, passes_condition, replace
 from iii_pgqueue.attempt.waits import Suspended, require_wait_reached, waits_of
 from iii_pgqueue.db.attempts import Failure
 from iii_pgqueue.errors import InvalidInput, WorkflowError
-from iii_pgqueue.sync_async import Invoke, Op
+from iii_pgqueue.sync_async import Invoke, Op, run_async
 
 Hook = Callable[[Job], Iterator[None] | AsyncIterator[None]]
 
@@ -27,11 +27,19 @@ def perform(attempt: Attempt, registry: Registry) -> Op[None]:
     """Never raises. Afterwards the attempt is `ended` or, if it committed by itself, `recorded`."""
     current.set(attempt)
     try:
-        yield from registry.integration.attempt(attempt, _body(attempt, registry))
+        body = _body(attempt, registry)
+        if attempt.context.caller is not None and attempt.handler.is_async:
+            body = _as_one_task(body)
+        yield from registry.integration.attempt(attempt, body)
     except BaseException as error:
         if attempt.state != "recorded":
             attempt.error, attempt.failure = error, failure_of(attempt, error)
             attempt.state = "ended"
+
+
+def _as_one_task(body: Op[None]) -> Op[None]:
+    """`drain` has no event loop of its own, and async hooks must share a task with the handler."""
+    yield Invoke(run_async, body)
 
 
 def _body(attempt: Attempt, registry: Registry) -> Op[None]:

@@ -31,3 +31,8 @@ def claim(target: Executor, worker: str, want: exchange.Want) -> Op[exchange.Cla
 def skip_wait(target: Executor, worker: str, scheduled: bool, snoozed: Iterable[str]) -> Op[bool]:
     """Make the next retry due now or, with `scheduled`, any job. Says if there was one."""
     return ask(target, "_drain_skip_wait", worker, scheduled, array(snoozed))
+
+
+def advance(target: Executor, most: float) -> Op[float]:
+    """Let time pass until something comes due, `most` seconds at most. Returns those left."""
+    return ask(target, "_drain_advance", most)

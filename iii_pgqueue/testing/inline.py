@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 from psycopg.pq import TransactionStatus
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction, current, perform
 from iii_pgqueue.attempt.attempt import attempts_of
 from iii_pgqueue.attempt.connections import JobConnections
-from iii_pgqueue.attempt.driver_transaction import DriverTransaction
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.client.client import Client
@@ -21,7 +20,6 @@ from iii_pgqueue.db import (
     exchange,
     jobs,
     queues,
-    session_settings,
     state,
     steps,
     testing,
@@ -32,56 +30,22 @@ from iii_pgqueue.db.drivers import Borrowed, unwrap
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.db.steps import StepCommit
 from iii_pgqueue.errors import ConfigError, IIIError, InvalidInput
-from iii_pgqueue.sync_async import Op, run
+from iii_pgqueue.plain_waits import allow_plain_waits
+from iii_pgqueue.sync_async import Op, run, run_coroutine
+from iii_pgqueue.testing.transactions import InTestsTransaction, OnTestsConnection
+from iii_pgqueue.worker import lifespan
 from iii_pgqueue.worker.cursor import Cursor
+from iii_pgqueue.worker.event_loop import EventLoop
 from iii_pgqueue.worker.settings import new_id
 
 
-class _OnTestsConnection(DriverTransaction):
-    """A job's transaction on the only connection that the test has."""
+class Options(NamedTuple):
+    """See `drain`."""
 
-    def __init__(self, driver: Any, owner: object, deferred: list[Call]) -> None:
-        super().__init__(driver, owner)
-        self._deferred = deferred
-
-    def _ours(self, call: Call) -> list[Call | str]:
-        *before, _ = super()._ours(call)
-        return [*before, *self._deferred, call]
-
-    def commit_and_go_on(self, last: Call) -> Op[None]:
-        yield from super().commit_and_go_on(last)
-        self._deferred.clear()
-
-
-class _Savepoint(_OnTestsConnection):
-    """A job's transaction inside the test's own."""
-
-    # A commit would check deferred constraints. The rollback leaves them deferred.
-    _RELEASE = (
-        "savepoint iii_check; set constraints all immediate; rollback to iii_check; release iii_job"
-    )
-
-    def _start(self) -> str:
-        return "savepoint iii_job"
-
-    def _commit(self, last: Call) -> Op[object]:
-        old = session_settings.restore(self._old_settings, local=True)
-        yield from self._send([*self._ours(last), self._RELEASE, *old])
-        self._give_back()
-        return None
-
-    def commit_and_go_on(self, last: Call) -> Op[None]:
-        old = session_settings.restore(self._old_settings, local=True)
-        yield from self._guarding(
-            self._send([*self._ours(last), self._RELEASE, *old, self._start()])
-        )
-        self._deferred.clear()
-
-    def roll_back_and_go_on(self) -> Op[None]:
-        yield from self._send(["rollback to iii_job"])
-
-    def _undo(self) -> Op[None]:
-        yield from self._send(["rollback to iii_job", "release iii_job"])
+    scheduled: bool
+    advance: float | None
+    raise_errors: bool
+    max_jobs: int
 
 
 class InlineWorker:
@@ -91,13 +55,15 @@ class InlineWorker:
     stopping = False
     resources: Any = None
 
-    def __init__(self, client: Client, connection: object) -> None:
+    def __init__(self, client: Client, connection: object, loop: EventLoop) -> None:
+        """Async handlers run on `loop`, while this thread waits."""
         if current.get() is not None:
             raise InvalidInput("drain can't be called from a handler")
         self.registry: Registry = client.internals.registry
         self.group_fields: Mapping[str, str | None] = {}
         self.caller: Context | None = copy_context()
         self.connections = JobConnections()
+        self._loop = loop
         self._id = new_id()
         self._handlers = self.registry.by_number()
         self._lasting: list[Call] = []
@@ -141,16 +107,21 @@ class InlineWorker:
                 self._router.pool
             )
         idle = self._driver.info.transaction_status == TransactionStatus.IDLE
-        return (_OnTestsConnection if idle else _Savepoint)(
+        return (OnTestsConnection if idle else InTestsTransaction)(
             self._driver, self._owner, self._lasting
         )
 
-    def drain(self, scheduled: bool, raise_errors: bool, max_jobs: int) -> list[JobRecord]:
+    def drain(self, options: Options) -> list[JobRecord]:
+        with lifespan.entered(self.registry.lifespan, self._loop) as self.resources:
+            return self._drain(options)
+
+    def _drain(self, options: Options) -> list[JobRecord]:
         ran: list[str] = []
         snoozed: set[str] = set()
+        max_jobs = options.max_jobs
         self._register()
         try:
-            for attempt in self._attempts(scheduled, snoozed):
+            for attempt in self._attempts(options, snoozed):
                 if len(ran) >= max_jobs:
                     raise IIIError(
                         f"drain ran {max_jobs} jobs, and {attempt.handler.id!r} is due again: "
@@ -160,7 +131,11 @@ class InlineWorker:
                 self._perform(attempt)
                 outcome = attempt.failure.outcome if attempt.failure else None
                 (snoozed.add if outcome == "snoozed" else snoozed.discard)(attempt.id)
-                if raise_errors and attempt.error and outcome not in ("snoozed", "released"):
+                if (
+                    options.raise_errors
+                    and attempt.error
+                    and outcome not in ("snoozed", "released")
+                ):
                     raise attempt.error
         finally:
             run(workers.remove(self, self._id))
@@ -186,12 +161,17 @@ class InlineWorker:
         )
         run(workers.declare(self, me, joining=True))
 
-    def _attempts(self, scheduled: bool, snoozed: set[str]) -> Iterator[Attempt]:
+    def _attempts(self, options: Options, snoozed: set[str]) -> Iterator[Attempt]:
+        time_left = options.advance
         while True:
             claims = map(self._claim, run(testing.queues_with_work(self, self._id)))
             if attempt := next(filter(None, claims), None):
                 yield attempt
-            elif not run(testing.skip_wait(self, self._id, scheduled, snoozed)):
+            elif time_left:
+                time_left = run(testing.advance(self, time_left))
+            elif (time_left is not None and not options.scheduled) or not run(
+                testing.skip_wait(self, self._id, options.scheduled, snoozed)
+            ):
                 return
 
     def _claim(self, queue: str) -> Attempt | None:
@@ -218,10 +198,20 @@ class InlineWorker:
             finally:
                 cursor.execute("release iii_call")
 
+    def _run_handler(self, attempt: Attempt) -> None:
+        run_coroutine.set(self._run_coroutine)
+        run(perform(attempt, self.registry))
+
+    def _run_coroutine(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        async def task() -> Any:
+            return await allow_plain_waits(coroutine)
+
+        return self.registry.integration.wait_in_test(lambda: self._loop.submit(task()))
+
     def _perform(self, attempt: Attempt) -> None:
         self._lasting.clear()
         # An empty context, as in a worker, so that a handler can't lean on the test's.
-        Context().run(run, perform(attempt, self.registry))
+        Context().run(self._run_handler, attempt)
         if attempt.state == "recorded":
             return
         if attempt.commits_effects:

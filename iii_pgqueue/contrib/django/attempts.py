@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
@@ -23,7 +23,7 @@ from iii_pgqueue.contrib.django import conf
 from iii_pgqueue.contrib.django.wrappers import JobWrapper, close_for_good, new_wrapper
 from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.errors import TransactionError
-from iii_pgqueue.sync_async import Await, Op, run_async
+from iii_pgqueue.sync_async import Await, Invoke, Op, run_async
 
 AfterAttempt = Callable[[BaseException | None], object]
 
@@ -167,9 +167,15 @@ def _on_a_loop(usual: Any, body: Op[None]) -> Op[None]:
         connections[usual.alias] = usual
         await run_async(body)
 
-    # So that its `sync_to_async` comes back to the test's thread and connection.
-    async_to_sync(run_body)()
-    yield from ()
+    yield Invoke(run_body)
+
+
+def wait_in_test(start: Callable[[], Future[Any]]) -> Any:
+    async def wait() -> Any:
+        return await asyncio.wrap_future(start())
+
+    # So that the handler's `sync_to_async` comes back to the test's thread and connection.
+    return async_to_sync(wait)()
 
 
 def in_loop(attempt: Attempt, body: Op[None]) -> Op[None]:

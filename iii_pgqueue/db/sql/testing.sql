@@ -49,6 +49,31 @@ language sql as $$
     select (exists (select from woken) or exists (select from hurried))::text
 $$;
 
+-- Lets time pass until the next job is due, by moving every deadline closer. Returns how many of the
+-- `most` seconds are left.
+create or replace function iii._drain_advance(most float8) returns text
+language plpgsql as $$
+declare
+    moment constant timestamptz := clock_timestamp();
+    seconds constant float8 := least(most, extract(epoch from least(
+        (select min(run_at) from iii._jobs where run_at > moment and run_at < iii._never()),
+        (select min(snoozed_until) from iii.queues where snoozed_until > moment),
+        (select min(until) from iii._group_snoozes where until > moment)) - moment));
+    step constant interval := make_interval(secs => seconds);
+begin
+    update iii._jobs set run_at = case when run_at < iii._never() then run_at - step else run_at end,
+                         due_at = due_at - step, expires_at = expires_at - step,
+                         enqueued_at = enqueued_at - step, suspended_at = suspended_at - step;
+    update iii._steps set deadline = deadline - step, started_at = started_at - step,
+                          finished_at = finished_at - step;
+    update iii._signals set sent_at = sent_at - step;
+    update iii._dedupe set expires_at = expires_at - step where expires_at is not null;
+    update iii.queues set snoozed_until = snoozed_until - step where snoozed_until is not null;
+    update iii._group_snoozes set until = until - step;
+    insert into iii._group_checks (queue, group_key) select queue, group_key from iii._groups;
+    return most - seconds;
+end $$;
+
 -- Forgets every job and state key. The queues' settings stay, and so do running workers.
 create or replace function iii._reset() returns void
 language sql as $$
