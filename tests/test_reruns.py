@@ -1,7 +1,6 @@
 """No run is hidden: a handler runs again only for a spent attempt, or a cause that is recorded."""
 
 import asyncio
-import os
 import threading
 
 import pytest

@@ -12,10 +12,16 @@ $$;
 create or replace function iii._drain_queues(w bigint) returns text
 language sql as $$
     delete from iii._starts;
+    delete from iii._group_starts;
+    -- A test moves jobs in time without telling their groups.
+    update iii._groups g set wake_at = clock_timestamp()
+    where turn_at is null and exists (
+        select from iii._jobs where queue = g.queue and group_key = g.group_key
+           and takes_turns and stage = 'parked' and run_at <= statement_timestamp());
     select to_json(array(
         select queue from (
             select queue, run_at from iii._jobs, iii._workers me
-            where me.id = w and stage = 'ready' and worker is null
+            where me.id = w and (stage = 'ready' or takes_turns) and worker is null
               and run_at <= clock_timestamp() and function_id = any (me.functions)
             union all
             select queue, at from iii._wait_checks
@@ -37,16 +43,19 @@ language sql as $$
     with woken as (
         update iii.queues set snoozed_until = null where scheduled and snoozed_until is not null
         returning 1
+    ), groups_woken as (
+        delete from iii._group_snoozes where scheduled returning 1
     ), hurried as (
         update iii._jobs set run_at = clock_timestamp() where id = (
             select j.id from iii._jobs j, iii._workers me, iii.queues q
             where me.id = w and q.name = j.queue and not q.paused
-              and stage = 'ready' and worker is null and function_id = any (me.functions)
+              and (stage = 'ready' or takes_turns) and worker is null and function_id = any (me.functions)
               and run_at > statement_timestamp() and suspended_at is null
               and (scheduled or attempt > attempt_base and j.id <> all (snoozed))
             order by run_at, seq limit 1)
         returning 1)
-    select (exists (select from woken) or exists (select from hurried))::text
+    select (exists (select from woken) or exists (select from groups_woken)
+            or exists (select from hurried))::text
 $$;
 
 -- Lets time pass until the next job is due, by moving every deadline closer. Returns how many of the
@@ -70,7 +79,7 @@ begin
     update iii._dedupe set expires_at = expires_at - step where expires_at is not null;
     update iii.queues set snoozed_until = snoozed_until - step where snoozed_until is not null;
     update iii._group_snoozes set until = until - step;
-    insert into iii._group_checks (queue, group_key) select queue, group_key from iii._groups;
+    update iii._groups set wake_at = wake_at - step where wake_at is not null;
     return most - seconds;
 end $$;
 
