@@ -47,7 +47,7 @@ OUTCOMES = {"fail": "failed", "reject": "rejected", "snooze": "completed", "ok":
 class Job:
     id: str
     script: list
-    key: str | None
+    key: tuple | None
     status: str = "waiting"
     attempt: int = 0
 
@@ -104,6 +104,7 @@ def enqueue_some(rng, iii, db, model):
             payload = {"g": group, "script": script, "own": rng.random() < 0.3}
             function = rng.choice(["sync", "async"])
             receipt = iii.enqueue(function, payload, queue="q", connection=connection, **options)
+            key = key and (function, key)
             if rng.random() < 0.1:
                 connection.rollback()
             elif key in model.keys:
