@@ -161,7 +161,15 @@ def measure(url, connection, drain):
     searches += [f"q={receipt[-12:]}", "q=ord_none&status=queued", "q=ord_none&queue=quiet"]
     pages = ["", "queue?queue=q1", *(f"jobs?{search}" for search in searches), f"jobs/{receipt}"]
     with dashboard() as root:
-        pages += ["dead", "dead?q=ord_none", "dead/discard", "workers", "schedules", "topics"]
+        pages += [
+            "groups?queue=q1",
+            "dead",
+            "dead?q=ord_none",
+            "dead/discard",
+            "workers",
+            "schedules",
+            "topics",
+        ]
         for page in [*pages, "audit", "audit?actor=none"]:
             timed(f"GET /{page}", partial(get, root + page))
         said = re.search("Looked at [^<]*", get(root + "jobs?q=ord_none").decode())

@@ -36,7 +36,7 @@ def command() -> None:
 @text_argument
 @filter_options
 @click.option("--status", type=click.Choice(STATUSES))
-@click.option("--group", help="The key of a FIFO group.")
+@click.option("--group", help="The key of a group.")
 @click.option("--parent", type=RECEIPT, help="The job that enqueued them.")
 @click.option(
     "--payload", type=Checked("json", payload_filter), help='What it contains, as {"order": 7}.'

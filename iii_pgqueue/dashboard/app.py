@@ -25,6 +25,7 @@ from iii_pgqueue.operations.cache import Cache
 _PAGES: dict[str, Callable[..., pages.Context]] = {
     "/": pages.queues,
     "/queue": pages.queue,
+    "/groups": pages.groups,
     "/jobs": pages.jobs,
     "/jobs/<receipt>": pages.job,
     "/jobs/<receipt>/<any(payload, result, metadata, progress):name>": pages.value,

@@ -21,7 +21,10 @@ from iii_pgqueue.operations.workflows import current_wait
 
 Context: TypeAlias = dict[str, Any]
 
+LIVE = ("scheduled", "queued", "running", "retrying", "suspended")
+
 _PAGE = 50
+_INLINE_GROUPS_UP_TO = 100_000
 _CELL_WIDTH = 300
 _VALUE_WIDTH = 100_000
 _SEARCH_SECONDS = 0.4
@@ -39,7 +42,18 @@ def queue(context: RequestContext) -> Context:
     rows = [row for row in context.read(context.reports.queues) if row["queue"] == name]
     if not rows:
         raise NotFound(f"There is no queue {quoted(name)}.")
-    return _overview(context, rows, name) | {"queue": rows[0]}
+    (row,) = rows
+    grouped = row["settings"]["type"] == "fifo" or row["settings"]["message_group_field"]
+    # Counting groups is a second pass over the jobs, so a long queue's have a page of their own.
+    short = sum(row[status] for status in LIVE) <= _INLINE_GROUPS_UP_TO
+    found = context.read(context.reports.groups, name, 10) if grouped and short else {}
+    extras = {"queue": row, "grouped": grouped, "groups": found.get(name)}
+    return _overview(context, rows, name) | extras
+
+
+def groups(context: RequestContext) -> Context:
+    name = context.required("queue")
+    return {"name": name, "groups": context.read(context.reports.groups, name, _PAGE).get(name)}
 
 
 def _overview(context: RequestContext, rows: list[Row], only: str | None) -> Context:

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from werkzeug import Request, Response
 
+from iii_pgqueue.dashboard.pages import LIVE
 from iii_pgqueue.dashboard.request import FILTERS, RequestContext
 from iii_pgqueue.db.jobs import STATUSES
 from iii_pgqueue.errors import in_users_terms
@@ -43,7 +44,7 @@ _templates.globals.update(
     in_users_terms=in_users_terms,
     FILTERS=FILTERS,
     STATUSES=STATUSES,
-    COUNTED=["scheduled", "queued", "running", "retrying", "suspended", "dead"],
+    COUNTED=[*LIVE, "dead"],
 )
 _templates.filters["progress"] = workflows.progress
 _templates.filters["number"] = "{:,}".format

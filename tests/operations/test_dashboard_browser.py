@@ -171,10 +171,14 @@ def test_every_page_fits_a_desktop_and_a_phone(browser, root, iii, db, kill):
     child = iii.function("child")(lambda _: None)
     parent = iii.function(long)(lambda _: len(child.enqueue_many(range(250)))).enqueue({})
     iii.enqueue("missing" + long, {"note": long}, queue=long)
+    flow = iii.function("flow")(
+        lambda _: [current_job().once(long, lambda: long * 50), current_job().wait_for(long + "?")]
+    ).enqueue({})
     iii.schedule(long, "@daily", "fail")
     iii.subscribe(long, long)
     iii.start()
     eventually(lambda: db.count("iii.job_status where status = 'completed'") == 251)
+    db.until(flow, "suspended")
 
     # Each page, and something that must be on its first screen.
     first_screens = {
@@ -183,6 +187,8 @@ def test_every_page_fits_a_desktop_and_a_phone(browser, root, iii, db, kill):
         f"jobs?queue={long}": "#found",
         f"jobs/{dead}": "pre.error",
         f"jobs/{parent}": "h1",
+        f"jobs/{flow}": ".notice",
+        f"groups?queue={long}": "#largest",
         "dead": "a.error",
         f"dead/discard?queue={long}": "button",
         "workers": ".worker",
@@ -204,10 +210,19 @@ def test_every_page_fits_a_desktop_and_a_phone(browser, root, iii, db, kill):
     browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
-def test_a_refresh_keeps_the_readers_place(browser, root, iii):
-    receipt = iii.enqueue("f", list(range(500)), queue="default")
+def test_a_refresh_keeps_the_readers_place_and_a_half_typed_signal(browser, root, iii):
+    approve = iii.function("approve")(lambda _: current_job().wait_for("approval"))
+    receipt = approve.enqueue(list(range(500)))
+    iii.run(burst=True)
     browser.get(root + f"jobs/{receipt}")
     browser.execute_script("payload.scrollTop = 900")
-    iii.cancel(receipt)
-    eventually(lambda: text(browser, "h1 .badge") == "cancelled")
+    field = browser.find_element(By.NAME, "data")
+    field.send_keys('{"ok": \n')  # which is no JSON yet, so it is not sent
+    iii.signal(receipt, "unrelated")
+    eventually(lambda: "unrelated" in text(browser, "#live"))
     assert browser.execute_script("return payload.scrollTop") == 900
+
+    field.send_keys("true}\n")
+    eventually(lambda: text(browser, ".flash.done") == "The signal is sent.")
+    iii.run(burst=True)
+    assert iii.job(receipt).result == {"ok": True}

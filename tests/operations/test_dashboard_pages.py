@@ -1,6 +1,7 @@
 """What each page of the dashboard says, and what its buttons do."""
 
 import json
+import re
 import threading
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -8,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from operating import add_history, forms, links, press, words
 
+from iii_pgqueue import current_job
 from iii_pgqueue.dashboard import pages
 from support import eventually
 
@@ -147,6 +149,50 @@ def test_workers_say_what_they_are_doing(web, project, db):
     said = words(web.get("/workers"))
     assert "0 alive, running 0 jobs" in said
     assert "not known to run the 1 job that it had" in said
+
+
+def test_a_queue_shows_its_largest_and_its_limited_groups(web, iii, db, gate, monkeypatch):
+    db.declare(imports={"message_group_field": "tenant", "group_concurrency": 1})
+    iii.enqueue_many("block", [{"tenant": "acme"}] * 4 + [{"tenant": "tiny"}, {}], queue="imports")
+    iii.start()
+    eventually(lambda: db.count("iii.job_status where status = 'running'") == 3)
+    page = web.get("/queue?queue=imports")
+    largest = words(page).partition("Largest groups 3 of 3")[2]
+    assert re.search(r"acme 4 1 3 [\d.]+ m?s its concurrency", largest)
+    assert largest.count("its concurrency") == 1
+    assert "jobs with no group 1 1 0" in largest
+    assert words(web.get(link(page, "/jobs?queue=imports&group=acme"))).count('"acme"') == 4
+
+    idle = [{"tenant": f"idle {n}"} for n in range(10) for _ in range(5)]
+    iii.enqueue_many("block", idle, queue="imports", delay=3600)
+    limited, _, largest = words(web.get("/queue?queue=imports")).partition(
+        "Largest groups 10 of 13"
+    )
+    assert ("holds back 1 of 1" in limited, "acme" in limited, "acme" in largest) == (
+        True,
+        True,
+        False,
+    )
+
+    monkeypatch.setattr(pages, "_INLINE_GROUPS_UP_TO", 5)
+    page = web.get("/queue?queue=imports")
+    assert "acme" not in words(page)
+    assert "acme 4 1 3" in words(web.get(link(page, "/groups")))
+
+
+def test_a_job_that_waits_for_a_lock_names_its_holder(web, iii, db):
+    db.rows("create table accounts as select 1 as id")
+
+    @iii.function("debit")
+    def debit(_):
+        current_job().connection.execute("update accounts set id = 2")
+
+    with db.connect(application_name="month-end") as holder:
+        holder.execute("update accounts set id = 3")
+        receipt = debit.enqueue({})
+        iii.start()
+        for page in (f"/jobs/{receipt}", "/workers", "/"):
+            eventually(lambda page=page: "month-end" in words(web.get(page)))
 
 
 def test_schedules_are_shown_in_their_zone_and_operated(web, iii, db):

@@ -11,6 +11,8 @@ import pytest
 from iii_pgqueue import register_worker
 from iii_pgqueue.config import load_config
 from iii_pgqueue.db.migrate import check, migrate, script
+from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.db.reports import Reports
 from support import Database, Project, eventually
 from upgrade.releases import dump_schema, extract_released, project_on, psql, python
 
@@ -241,3 +243,12 @@ def test_a_released_migrate_changes_nothing(old, db, cluster):
     before = dump_schema(cluster, db.url), public_rows(db)
     assert "upgrade iii-pgqueue" in old.run("migrate").stderr
     assert (dump_schema(cluster, db.url), public_rows(db)) == before
+
+
+def test_a_released_bulk_action_becomes_one_entry(old, db):
+    python(old, "from jobs import *; picky.enqueue_many(range(5)); iii.run(burst=True)")
+    old.run("dlq", "redrive", "--all", check=True)
+    old.run("queue", "pause", "default", check=True)
+    migrate(db.url)
+    entries = Reports(Pool(db.url)).audit(2)["entries"]
+    assert [(each["action"], each["jobs"]) for each in entries] == [("pause", 0), ("redrive", 5)]

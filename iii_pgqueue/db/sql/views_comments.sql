@@ -109,7 +109,7 @@ begin
         ('audit_log', '', 'What operators did, each written in the commit that did it. It never expires.'),
         ('audit_log', 'at', 'When it was done.'),
         ('audit_log', 'actor', 'The dashboard''s user or the operating system''s, as the client reported it.'),
-        ('audit_log', 'action', 'redrive, discard, cancel, pause, resume or configure; pause_, resume_, run_ or delete_schedule; subscribe or unsubscribe.'),
+        ('audit_log', 'action', 'redrive, discard, cancel, signal, pause, resume or configure; pause_, resume_, run_ or delete_schedule; subscribe or unsubscribe.'),
         ('audit_log', 'queue', 'The queue acted on, or the job''s.'),
         ('audit_log', 'job_id', 'The job acted on; null for an action on a queue.'),
         ('audit_log', 'detail', 'For configure, {setting: [old, new]}; for a dead letter, its function and error.'),
