@@ -4,6 +4,8 @@ import asyncio
 import functools
 import threading
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from decimal import Decimal
 
 import pytest
 
@@ -251,6 +253,28 @@ def test_a_decorated_async_handler_is_interrupted_at_its_timeout(iii, db):
     receipt = handler.enqueue(None)
     iii.run(burst=True)
     assert db.outcomes(receipt) == ["timed_out"]
+
+
+def test_a_decorated_task_runs_inside_async_hooks_and_can_wait(iii):
+    tenant, seen = ContextVar("tenant"), []
+
+    @iii.around_job
+    async def set_tenant(job):
+        tenant.set("acme")
+        await iii.state.set_async("hook", "wrote", True)
+        yield
+        seen.append("left")
+
+    @iii.task("decorated")
+    @decorated
+    async def task(amount: Decimal) -> tuple[str, Decimal]:
+        await current_job().sleep_async("pause", 0.2)
+        return tenant.get(), amount
+
+    receipt = task.enqueue(Decimal("1.5"))
+    iii.start()
+    assert receipt.result(30) == ("acme", Decimal("1.5"))
+    assert seen == ["left", "left"]
 
 
 def test_a_decorator_that_runs_its_own_loop_still_can(iii):

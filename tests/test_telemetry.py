@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind
+from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
 from iii_pgqueue import Snooze, UnknownQueue, current_job
@@ -97,24 +98,56 @@ def test_a_span_calls_a_timeout_one(iii, slow, tracing):
     assert (span.attributes["error.type"], span.status.is_ok) == ("timeout", False)
 
 
-def test_sentry_gets_failures_and_not_snoozes(iii, bumpy):
+@pytest.fixture
+def events(iii):
     events = []
 
     class InMemory(Transport):
         def capture_envelope(self, envelope):
-            events.append(envelope.get_event())
+            events.extend(filter(None, [envelope.get_event()]))
 
-    client = sentry_sdk.Client(transport=InMemory(), default_integrations=False)
+    client = sentry_sdk.Client(
+        transport=InMemory(), default_integrations=False, integrations=[LoggingIntegration()]
+    )
     sentry_sdk.get_global_scope().set_client(client)
     sentry.instrument(iii)
+    yield events
+    sentry_sdk.get_global_scope().set_client(None)
+
+
+def test_sentry_gets_no_event_for_a_snooze_or_a_retry(iii, bumpy, events):
     receipt = bumpy.enqueue(None)
-    try:
-        iii.run(burst=True)
-    finally:
-        sentry_sdk.get_global_scope().set_client(None)
+    iii.run(burst=True)
+    assert (iii.wait(receipt), events) == (2, [])
+
+
+def test_sentry_gets_one_event_when_a_job_dies_with_its_last_attempts_scope(iii, db, events):
+    db.declare(default={"max_retries": 3, "backoff_ms": 0})
+
+    @iii.function("f")
+    def handler(_):
+        sentry_sdk.add_breadcrumb(message=f"attempt {current_job().attempt}")
+        sentry_sdk.set_tag("tenant", "acme")
+        raise ValueError("boom")
+
+    receipt = handler.enqueue(None)
+    iii.run(burst=True)
 
     (event,) = events
     assert event["exception"]["values"][0]["value"] == "boom"
-    assert event["contexts"]["job"] == {"id": receipt, "attempt": 1}
-    assert event["tags"] == {"iii.queue": "default", "iii.function_id": "f"}
-    assert iii.wait(receipt) == 2
+    assert event["contexts"]["job"] == {"id": receipt, "attempt": 3}
+    assert [crumb["message"] for crumb in event["breadcrumbs"]["values"]] == ["attempt 3"]
+    assert event["tags"] == {
+        "iii.queue": "default",
+        "iii.function_id": "f",
+        "iii.outcome": "failed",
+        "tenant": "acme",
+    }
+
+
+def test_sentry_calls_a_timeout_one(iii, slow, events):
+    slow.enqueue(None)
+    iii.run(burst=True)
+    (event,) = events
+    (error,) = event["exception"]["values"]
+    assert (error["type"], error["value"]) == ("TimeoutError", "slow timed out")

@@ -53,7 +53,7 @@ def failure_of(attempt: Attempt, error: BaseException) -> Failure:
     )
     if isinstance(error, DatabaseUnavailable) or (transaction and transaction.broken):
         return Failure("interrupted", summary, _detail(error), 0.1)
-    if transaction and _DISK_FULL in map(sqlstate_of, _causes(error)):
+    if transaction and _DISK_FULL in map(sqlstate_of, causes(error)):
         return Failure("released", summary, _detail(error), random.uniform(1, 3))
 
     undone = _rolled_back(attempt)
@@ -82,7 +82,7 @@ def _backoff(attempt: Attempt, error: BaseException) -> float | None:
         return None
 
 
-def _causes(error: BaseException) -> list[BaseException]:
+def causes(error: BaseException) -> list[BaseException]:
     """The error, and every other that it wraps."""
     found = [error]
     for each in found:

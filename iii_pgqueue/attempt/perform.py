@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from inspect import isasyncgenfunction
+from types import CoroutineType
 from typing import Any
 
 from iii_pgqueue import codec
@@ -86,7 +89,10 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[Failure | None]:
             and not attempt.claimed.details().get("has_steps")
             and not (yield from passes_condition(attempt, registry))
         )
-        value = None if skipped else (yield Invoke(handler.function, payload))
+        function = handler.function
+        if registry.around_job and not handler.is_async:
+            function = partial(_call_plain, attempt, registry.around_job)
+        value = None if skipped else (yield Invoke(function, payload))
         if attempt.has_participants and attempt.halt is None:
             yield from _flush(attempt)
     except BaseException as error:
@@ -128,8 +134,7 @@ def _flush(attempt: Attempt) -> Op[None]:
 def _within(hooks: Sequence[Hook], attempt: Attempt, registry: Registry) -> Op[Failure | None]:
     """Run the handler inside each hook. One that catches its error does not undo it."""
     if not hooks:
-        if attempt.buffered or attempt.transaction or attempt.has_participants:
-            steps_of(attempt).clean = yield from pending.tally(attempt)
+        yield from _discount_hooks(attempt)
         return (yield from _handle(attempt, registry))
     hook = hooks[0](Job.of(attempt))
     if isinstance(hook, AsyncIterator) and not attempt.handler.is_async:
@@ -142,6 +147,36 @@ def _within(hooks: Sequence[Hook], attempt: Attempt, registry: Registry) -> Op[F
         raise
     yield from _resume(hook, None)
     return suspension
+
+
+def _call_plain(attempt: Attempt, hooks: Sequence[Hook], payload: Any) -> Any:
+    """An `async def` under a plain decorator shows itself only now, and gets the async hooks."""
+    value = attempt.handler.function(payload)
+    if type(value) is CoroutineType and (own := [h for h in hooks if isasyncgenfunction(h)]):
+        return _await_within(own, attempt, value)
+    return value
+
+
+async def _await_within(hooks: Sequence[Hook], attempt: Attempt, coroutine: Any) -> Any:
+    if not hooks:
+        await run_async(_discount_hooks(attempt))
+        return await coroutine
+    hook = hooks[0](Job.of(attempt))
+    with closing(coroutine):  # if a hook raises first, it is never awaited
+        await _resume_async(hook, None)
+        try:
+            value = await _await_within(hooks[1:], attempt, coroutine)
+        except BaseException as error:
+            await _resume_async(hook, None if isinstance(attempt.halt, Suspended) else error)
+            raise
+    await _resume_async(hook, None)
+    return value
+
+
+def _discount_hooks(attempt: Attempt) -> Op[None]:
+    """What the hooks have written so far is no obstacle to a step or a wait."""
+    if attempt.buffered or attempt.transaction or attempt.has_participants:
+        steps_of(attempt).clean = yield from pending.tally(attempt)
 
 
 def _resume(hook: Any, error: BaseException | None) -> Op[None]:

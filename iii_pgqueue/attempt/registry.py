@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from iii_pgqueue.attempt.attempt import Attempt
+from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.attempt.declarations import Condition, Schedule, Subscriber
 from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.integration import Integration
@@ -43,8 +43,8 @@ class Registry:
     )
     lifespan: Callable[[], Any] | None = None
     """A generator function, `def` or `async def`."""
-    after_death: list[Callable[[Attempt], object]] = field(default_factory=list)
-    """For error trackers: called in the worker once an attempt has made its job a dead letter."""
+    after_death: list[Callable[[Death], object]] = field(default_factory=list)
+    """For error trackers: called in a worker once a job has become a dead letter."""
     before_exit: list[Callable[[], object]] = field(default_factory=list)
     """For telemetry: flushes it, in a forked worker, which runs no inherited `atexit` hook."""
     integration: Integration = field(default_factory=Integration)
@@ -125,8 +125,5 @@ def integration_of(attempt: Attempt) -> Integration:
 def report_death(attempt: Attempt) -> None:
     registry = attempt.context.registry
     assert isinstance(registry, Registry)
-    for hook in registry.after_death:
-        try:
-            hook(attempt)
-        except Exception:  # the caller has other jobs to see to
-            logging.getLogger("iii_pgqueue.worker").exception("could not report a dead job")
+    if registry.after_death:
+        Death.of(attempt).report(registry.after_death)

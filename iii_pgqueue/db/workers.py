@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iii_pgqueue.codec import dumps
 from iii_pgqueue.db import schema
@@ -51,11 +51,18 @@ def rejoin(target: Executor, worker: str, epoch: int, held: Mapping[str, int]) -
     return ask(target, "_rejoin_worker", worker, epoch, dumps(held))
 
 
+class TakenBack(NamedTuple):
+    jobs: int
+    dead: list[dict[str, Any]]
+    """Those that this made dead letters: id, queue, function_id, attempt, outcome and summary."""
+
+
 def remove(
     target: Executor, worker: str, cause: str | None = None, overdue: bool = False
-) -> Op[int]:
-    """Take back the worker's jobs, and return how many. A `cause` says how its process died."""
-    return ask(target, "_remove_worker", worker, cause, overdue)
+) -> Op[TakenBack]:
+    """Take back the worker's jobs. A `cause` says how its process died."""
+    answer = yield from ask(target, "_remove_worker", worker, cause, overdue)
+    return TakenBack(answer["jobs"], answer["dead"])
 
 
 def heartbeat(

@@ -18,7 +18,9 @@ from iii_pgqueue.worker.watchdog import Deadline
 
 
 class Child:
-    def __init__(self, role: str, supervisor: str, main: Callable[[Parent], object]) -> None:
+    def __init__(
+        self, role: str, supervisor: str, main: Callable[[Parent], object], briefing: object
+    ) -> None:
         """Fork. `main` runs in the new process, and must not return."""
         self.role = role
         self.born = time.monotonic()
@@ -30,6 +32,7 @@ class Child:
         self.kill_at = math.inf
         self._unread = b""
         memory = _shared_file(Deadline.SIZE)
+        os.pwrite(memory, json.dumps(briefing).encode(), Deadline.SIZE)
         self.deadline = Deadline(memory)
         self.pipe, reports = os.pipe()
         orders, self._orders = os.pipe()

@@ -9,9 +9,10 @@ import logging
 import math
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.db import workers
 from iii_pgqueue.db.call import LOCK_FAILURES
 from iii_pgqueue.db.connection import Connection
@@ -42,7 +43,9 @@ def liveness_seconds() -> float:
 
 
 class Heartbeat:
-    def __init__(self, url: str, supervisor: str) -> None:
+    def __init__(self, url: str, supervisor: str, on_death: Callable[[Death], object]) -> None:
+        """`on_death` gets each job that dies as it is taken back, which no worker sees."""
+        self._on_death = on_death
         self._url = url
         self._id = supervisor
         self._connection: Connection | None = None
@@ -94,7 +97,12 @@ class Heartbeat:
             log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)
 
     def _retire(self, worker: str, end: Exit) -> int:
-        return run(workers.remove(self._connected(), worker, end.cause, end.overdue))
+        taken = run(workers.remove(self._connected(), worker, end.cause, end.overdue))
+        for fields in taken.dead:
+            death = Death(**fields)
+            death.log()
+            self._on_death(death)
+        return taken.jobs
 
     def _connected(self) -> Connection:
         if self._connection is None or self._connection.broken or self._connection.hung_up():

@@ -29,7 +29,7 @@ from iii_pgqueue.worker.listener import EVERYTHING, Listener
 from iii_pgqueue.worker.membership import Membership
 from iii_pgqueue.worker.monitor import Monitor
 from iii_pgqueue.worker.queue import Queue
-from iii_pgqueue.worker.runners import Tasks, Threads
+from iii_pgqueue.worker.runners import Runners
 from iii_pgqueue.worker.service import Service, new_queue
 from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.troubles import Troubles
@@ -65,10 +65,7 @@ class Loop:
         """Whether a burst or solo worker has run out of work."""
         self.limits = ProcessLimits(settings.max_jobs, settings.max_memory, watchdog.alarm)
         self.member = Membership(settings, context)
-        self.threads, self.tasks = (
-            Threads(context.registry, self._inbox.put),
-            Tasks(context.registry, self._inbox.put),
-        )
+        self.runners = Runners(context.registry, self._inbox.put, settings.event_loop)
         self.fallback = FallbackCompleter(context, self._inbox.put)
         self._troubles = Troubles()
         self._monitor = Monitor(
@@ -330,7 +327,4 @@ class Loop:
         started = attempts_of(claim, self._context, self.member.handlers)
         self._watchdog.hold(started)
         self.limits.claimed += len(started)
-        if plain := [attempt for attempt in started if not attempt.handler.is_async]:
-            self.threads.start(plain)
-        if len(plain) < len(started):
-            self.tasks.start([attempt for attempt in started if attempt.handler.is_async])
+        self.runners.start(started)

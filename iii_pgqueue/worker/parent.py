@@ -16,16 +16,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError, SchemaError
+from iii_pgqueue.worker.watchdog import Deadline
 
 ORDER = signal.SIGUSR1
 """Says that there is an order to read. A process that is still starting simply dies of it."""
 STOP, HURRY = b"s", b"h"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGALRM, ORDER)
-WORKING = ("worker", "solo")
-"""The roles that run jobs."""
+LOADING = ("worker", "solo", "reporter")
+"""The roles that load the application."""
 VARIABLE = "III_WORKER_PROCESS"
 _PR_SET_PDEATHSIG = 1
 
@@ -69,6 +70,11 @@ class Parent:
     def say(self, word: str, detail: str = "") -> None:
         os.write(self.link.reports, json.dumps([word, detail]).encode() + b"\n")
 
+    def briefing(self) -> Any:
+        """What the supervisor gave this process to do. It comes after the deadline, in its file."""
+        size = os.fstat(self.link.memory).st_size - Deadline.SIZE
+        return json.loads(os.pread(self.link.memory, size, Deadline.SIZE))
+
     def on_order(self, obey: Callable[[bool], object]) -> None:
         """Call `obey(hurry)`, in a signal handler, when told to stop."""
 
@@ -97,7 +103,7 @@ class Parent:
             # Or a process that a handler forks would ignore `terminate()`.
             os.register_at_fork(after_in_child=_default_signals)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            if self.link.role not in WORKING:
+            if self.link.role not in LOADING:
                 self.watch()
             main(self)
             status = 0

@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.worker import credentials
 from iii_pgqueue.worker.parent import Parent, flush
@@ -38,8 +39,9 @@ class WorkerProcess:
         """`load` imports the application. `setting_up` surrounds that and its lifespan's start."""
         self.load = load
         self._setting_up = setting_up
-        self._flushers: list[Callable[[], object]] = []
+        self._registry = Registry()
         self._clean = False
+        self._status = 0
 
     def run(self, parent: Parent, forked: bool) -> NoReturn:
         if forked:
@@ -55,6 +57,13 @@ class WorkerProcess:
             with self._setting_up():
                 worker = self._make_worker(parent)
                 lifespan.enter_context(worker.opened())
+            if parent.link.role == "reporter":
+                for fields in parent.briefing():
+                    Death(*fields).report(self._registry.after_death)
+                parent.say("done", "clean")
+                return
+            if self._registry.after_death:
+                parent.say("tracks errors")
             _obey_signals(worker, parent)
             worker.prepare()
             # Said before any job runs, so that a death in one is not taken for a false start.
@@ -70,7 +79,7 @@ class WorkerProcess:
         link = parent.link
         settings, registry = self.load()
         parent.watch()
-        self._flushers = registry.before_exit
+        self._registry = registry
         if isinstance(settings.config, str | os.PathLike):
             parent.say("config", os.path.realpath(settings.config))
         settings = replace(settings, supervisor=link.supervisor, solo=link.role == "solo")
@@ -91,7 +100,7 @@ class WorkerProcess:
 
     def _end_fork(self) -> None:
         try:
-            for flusher in self._flushers:
+            for flusher in self._registry.before_exit:
                 flusher()
             logging.shutdown()
         finally:

@@ -224,6 +224,3 @@ class _Threads:
             self._run(attempt)
         while held_up := self.threadless.take():
             self._run(held_up)
-
-
-Threads = Tasks = Runners

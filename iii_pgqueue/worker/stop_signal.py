@@ -17,8 +17,7 @@ from concurrent.futures import BrokenExecutor
 from subprocess import CalledProcessError
 
 from iii_pgqueue.attempt import Attempt
-from iii_pgqueue.attempt.failure import _causes as causes
-from iii_pgqueue.attempt.failure import failure_of
+from iii_pgqueue.attempt.failure import causes, failure_of
 from iii_pgqueue.errors import Reject, Snooze
 from iii_pgqueue.sync_async import Op, Sleep
 

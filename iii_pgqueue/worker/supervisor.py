@@ -13,6 +13,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.worker import credentials, orphans
 from iii_pgqueue.worker.child import Child
@@ -68,6 +69,8 @@ class Supervisor:
         self._may_load = not reload
         """With `reload`: not until the files are watched, nor again while they can't be loaded."""
         self._database: str | None = None
+        self._tracks_errors = False
+        self._deaths: list[Death] = []
         self._crowd_log = ThrottledLog("no new process is started")
         self._children: list[Child] = []
         self._exits: dict[int, Exit] = {}
@@ -95,7 +98,7 @@ class Supervisor:
         signal.signal(signal.SIGINT, self._on_signal)
         while True:
             self._review()
-            if not self._working() and (self._stopping or not self._processes):
+            if not self._working() and (self._stopping or not (self._processes or self._deaths)):
                 break
             now = time.monotonic()
             if (self._exits or now >= self._beat_at) and now < self._kill_at:
@@ -162,6 +165,7 @@ class Supervisor:
 
     def _hear(self, child: Child, now: float) -> None:
         said = child.said
+        self._tracks_errors |= "tracks errors" in said
         if "done" in said:
             child.kill_at = min(child.kill_at, now + max(self._grace, _CLEAN_UP_SECONDS))
         if said.get("ready"):
@@ -188,8 +192,12 @@ class Supervisor:
         if description != self._database:
             self._database = description
             self.url = credentials.address(description, lambda: self._process.load()[0].url)
-            self._heartbeat, self._beat_at = Heartbeat(self.url, self.id), 0.0
+            self._heartbeat, self._beat_at = Heartbeat(self.url, self.id, self._on_death), 0.0
             self._restart("health")
+
+    def _on_death(self, death: Death) -> None:
+        if self._tracks_errors:
+            self._deaths.append(death)
 
     def _restart(self, sidecar: str) -> None:
         for child in self._children:
@@ -199,7 +207,7 @@ class Supervisor:
 
     def _on_exit(self, child: Child, end: Exit) -> None:
         cause = child.said.get("failed", end.cause)
-        if child.role in self._sidecars:
+        if child.role in self._sidecars or child.role == "reporter":
             if end.cause is not None and not self._stopping:
                 log.error("the %s process died: %s", child.role, cause)
             return
@@ -256,6 +264,10 @@ class Supervisor:
             if role not in roles and now >= due:
                 self._sidecar_at[role] = now + _SIDECAR_PAUSE
                 self._fork(role)
+        if self._deaths and "reporter" not in roles:
+            # Only a process that has loaded the application can tell its error tracker.
+            self._fork("reporter", self._deaths)
+            self._deaths = []
         missing = self._processes - roles.count("worker")
         if missing <= 0 or not self._may_load:
             return
@@ -269,8 +281,8 @@ class Supervisor:
         for _ in range(missing):
             self._fork("worker")
 
-    def _fork(self, role: str) -> None:
-        child = Child(role, self.id, self._begin)
+    def _fork(self, role: str, briefing: object = None) -> None:
+        child = Child(role, self.id, self._begin, briefing)
         self._children.append(child)
         if self._stopping:  # the signal came during the fork
             child.stop()

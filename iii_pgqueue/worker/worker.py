@@ -12,13 +12,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.worker import lifespan, logs
 from iii_pgqueue.worker.context import WorkerContext
-from iii_pgqueue.worker.event_loop import EventLoop
 from iii_pgqueue.worker.heartbeat import NOT_SIGNED_OFF, SIGN_OFF_SECONDS, Exit, Heartbeat
 from iii_pgqueue.worker.loop import Loop
 from iii_pgqueue.worker.scheduler import Scheduler
@@ -51,8 +52,7 @@ class Worker:
         self._context = context = WorkerContext(settings.url, registry, settings.worker_name)
         self._watchdog = Watchdog(context, deadline or Deadline())
         self._loop = loop = Loop(settings, context, self._watchdog)
-        self._runners = loop.threads = loop.tasks
-        self._runners.event_loop = EventLoop(settings.event_loop)
+        self._runners = loop.runners
         self._scheduler = Scheduler(context)
         self._services = [
             *loop.services,
@@ -172,7 +172,9 @@ class EmbeddedWorker(Worker):
 
     def __init__(self, settings: Settings, registry: Registry) -> None:
         super().__init__(settings, registry)
-        self._heartbeat = Heartbeat(settings.url, settings.supervisor)
+        on_death = partial(Death.report, hooks=registry.after_death)
+        self._new_heartbeat = partial(Heartbeat, settings.url, settings.supervisor, on_death)
+        self._heartbeat = self._new_heartbeat()
         self._heartbeat_service = Service("heartbeat", self._beat)
         self._services.append(self._heartbeat_service)
         # A thread, so that a silent database can't hold up the exit. It is started early, since
@@ -203,5 +205,5 @@ class EmbeddedWorker(Worker):
     def _sign_off(self) -> None:
         if self._left:
             # A connection of its own: the heartbeat's may be in the middle of a call.
-            Heartbeat(self.settings.url, self.settings.supervisor).beat({}, {os.getpid(): Exit()})
+            self._new_heartbeat().beat({}, {os.getpid(): Exit()})
             self._signed_off.set()

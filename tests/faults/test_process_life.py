@@ -79,6 +79,7 @@ def test_a_signal_to_the_whole_group_hands_back_jobs_that_wait_for_subprocesses(
     assert worker.wait(60) == 0
     assert {name: rig.db.outcomes(receipts[name]) for name in names} == {n: [] for n in names}
     assert rig.db.count("iii.job_status where finished_at is null") == len(names)
+    assert rig.db.count("iii.reruns r where strpos(r::text, 'its subprocess') > 0") == len(names)
 
 
 def test_a_jobs_own_failure_during_a_group_signal_spends_its_attempt(rig):
@@ -209,6 +210,36 @@ async def awaits(name):
     worker.terminate()
     assert worker.wait(60) == 0
     assert "Traceback" not in worker.log.read_text()
+
+
+def test_sentry_hears_of_jobs_that_die_with_their_process(rig):
+    rig.db.declare(default={"max_retries": 1})
+    rig.write("""
+        import sentry_sdk
+        from iii_pgqueue.contrib import sentry
+        from iii_pgqueue.worker import watchdog
+
+        class Printed(sentry_sdk.Transport):
+            def capture_envelope(self, envelope):
+                event = envelope.get_event() or {}
+                if job := event.get("contexts", {}).get("job"):
+                    what = event.get("message") or event["exception"]["values"][-1]["type"]
+                    print(job["id"], what)
+
+        sentry_sdk.init(transport=Printed(), auto_enabling_integrations=False)
+        sentry.instrument(iii)
+        watchdog.STUCK_SECONDS = 0.1
+        iii.register_function("crash", lambda _: os._exit(3))
+        iii.function("stuck", timeout=0.1)(lambda _: time.sleep(600))
+    """)
+    for function, event in [
+        ("stuck", "TimeoutError"),
+        ("crash", "crash: the process died while it ran only this job: exit status 3"),
+    ]:
+        receipt = rig.enqueue(function)
+        done = rig.project.burst()
+        assert done.stdout == f"{receipt} {event}\n"
+        assert done.stderr.count(f"moved to the dead letters job_id={receipt}") == 1
 
 
 def test_max_jobs_is_exact_and_each_process_has_its_own_lifespan(rig):

@@ -30,13 +30,13 @@ begin
 end $$;
 
 -- Takes back a worker's jobs, but for those in `keep`, which is {id: when it was claimed}.
--- The caller holds the worker's lock.
+-- The caller holds the worker's lock. Returns how many they were, and those that died of it.
 --
 -- With a `cause` the process died, and each job that it held gets a mark. Two marks make a
 -- suspect, which runs with no other job in its process: only a death there spends an attempt.
 create or replace function iii._take_back(
     me iii._workers, keep jsonb, cause text, overdue boolean
-) returns integer
+) returns jsonb
 language plpgsql as $$
 declare
     latest iii._slot_holders;
@@ -44,6 +44,9 @@ declare
     ids uuid[] := '{}';
     q text;
     j iii._jobs;
+    outcome text;
+    summary text;
+    dead jsonb := '[]';
 begin
     for latest in select l.* from iii.queues, lateral (
                       select * from iii._slot_holders where queue = name order by n desc limit 1) l
@@ -62,17 +65,24 @@ begin
 
     for j in select * from iii._jobs where id = any (ids) and worker = me.id for update loop
         if j.revoked = 'cancelled' then
-            perform iii._spend_attempt(j, me.name, 'cancelled', 'cancelled while running', null);
+            outcome := 'cancelled';
+            summary := 'cancelled while running';
         elsif j.revoked is not null or overdue and cardinality(ids) = 1 then
-            perform iii._spend_attempt(j, me.name, 'timed_out',
-                                       'timed out, and the handler did not stop', null);
+            outcome := 'timed_out';
+            summary := 'timed out, and the handler did not stop';
         elsif cause is not null and j.crashes >= 2 then
-            perform iii._spend_attempt(j, me.name, 'crashed',
-                                       'the process died while it ran only this job: ' || cause, null);
+            outcome := 'crashed';
+            summary := 'the process died while it ran only this job: ' || cause;
         else
             -- It keeps its run_at, which is behind the workers' cursors, so they must all rewind.
             perform iii._rerun(j, case when cause is null then 'handed_back' else 'process_died' end,
                                j.run_at, coalesce(cause, 'its worker stopped, or had to connect again'));
+            continue;
+        end if;
+        if iii._spend_attempt(j, me.name, outcome, summary, null) = 'dead' then
+            dead := dead || jsonb_build_object(
+                'id', j.id, 'queue', j.queue, 'function_id', j.function_id, 'attempt', j.attempt,
+                'outcome', outcome, 'summary', summary);
         end if;
     end loop;
 
@@ -85,7 +95,7 @@ begin
             0, rewind => ids <> '{}');
         perform pg_notify('iii', q);
     end loop;
-    return cardinality(ids);
+    return jsonb_build_object('jobs', cardinality(ids), 'dead', dead);
 end $$;
 
 -- Locks out a worker's exchanges, ending one that hangs, and returns its row.
@@ -129,12 +139,12 @@ language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = 
 set lock_timeout = '500ms' as $$
 declare
     me constant iii._workers := iii._lock_worker(w);
-    jobs integer;
+    taken jsonb;
 begin
-    jobs := case when me.id is null then 0 else iii._take_back(me, null, cause, overdue) end;
+    taken := case when me.id is not null then iii._take_back(me, null, cause, overdue) end;
     delete from iii._workers where id = w;
     delete from iii._heartbeats where worker = w;
-    return jobs;
+    return coalesce(taken, '{"jobs": 0, "dead": []}');
 end $$;
 
 -- The heartbeat of a supervisor's live processes. Returns its workers by pid, the workers that have
