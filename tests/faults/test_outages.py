@@ -139,13 +139,13 @@ def test_workers_follow_a_failover_to_a_promoted_replica(tmp_path):
         rig.until_working()
 
 
-def start_pgbouncer(project, url):
+def start_pgbouncer(project, url, options=""):
     """Returns the URL that leads through it."""
     target, port = conninfo_to_dict(url), free_port()
     settings = Path(target["host"]) / f"pgbouncer-{port}.ini"
     settings.write_text(
-        "[databases]\napp = host={host} port={port} dbname={dbname} user=postgres\n".format(
-            **target
+        "[databases]\napp = host={host} port={port} dbname={dbname} user=postgres {}\n".format(
+            options, **target
         )
         + f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
         "auth_type = any\npool_mode = transaction\ndefault_pool_size = 8\n"
@@ -192,6 +192,34 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(rig, project, db
     # Nothing is left behind on the connections that other clients will get.
     here = "database = (select oid from pg_database where datname = current_database())"
     assert db.count(f"pg_locks where locktype = 'advisory' and {here}") == 0
+
+
+@NEEDS_PGBOUNCER
+@pytest.mark.parametrize("ending", ["completes", "fails after a step"])
+def test_through_pgbouncer_only_what_a_job_changed_is_undone(project, db, ending):
+    db.declare(default={"max_retries": 1})
+    db.rows("""create function set_region() returns text
+               language sql as $$ select set_config('app.region', 'eu', false) $$""")
+    for_all = "set search_path = shared; set statement_timeout = 9000; set app.env = live"
+    pooled = start_pgbouncer(project, db.url, f"pool_size=1 connect_query='{for_all}'")
+    project.write("""
+        @iii.function("f")
+        def handler(ending):
+            job = current_job()
+            job.connection.execute("set search_path = mine; set work_mem = '9MB'")
+            job.connection.execute("select set_config(%s, 'acme', false)", ["app.tenant"])
+            job.connection.execute("select public.set_region()")
+            job.once("write", lambda: iii.state.set("s", "k", 1))
+            job.connection.execute("set role pg_monitor")
+            assert ending == "completes"
+    """)
+    receipt = db.value("select iii.enqueue('default', 'f', to_jsonb(%s::text))", ending)
+    project.burst("--database-url", pooled)
+    assert db.status(receipt) == ("completed" if ending == "completes" else "dead")
+    names = ["search_path", "statement_timeout", "app.env", "work_mem", "role"]
+    query = "select coalesce(current_setting(name, true), '') from unnest(%s::text[]) name"
+    left = Database(pooled).column(query, [*names, "app.tenant", "app.region"])
+    assert left == ["shared", "9s", "live", "4MB", "none", "", ""]
 
 
 @NEEDS_PGBOUNCER
