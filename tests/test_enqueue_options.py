@@ -7,7 +7,7 @@ from threading import Event
 import psycopg
 import pytest
 
-from iii_pgqueue import InvalidInput
+from iii_pgqueue import InvalidInput, current_job
 from iii_pgqueue.testing import drain
 from support import eventually
 
@@ -57,6 +57,7 @@ def test_a_key_can_be_held_until_its_job_ends(iii, db, kind, ending):
     else:
         db.rows("update iii._jobs set run_at = clock_timestamp()")
     db.until(first, ending)
+    assert db.count("iii._dedupe") == db.count("iii._unstarted") == 0
     assert add(delay=3600) != first
 
 
@@ -154,6 +155,50 @@ def test_an_expired_job_swallows_no_duplicate(iii, db, echo):
     second = echo.enqueue(2, dedupe_key="k")
     drain(iii)
     assert (db.status(first), iii.wait(second, 0)) == ("cancelled", 2)
+
+
+def test_an_expired_child_fails_its_parent_and_a_waiting_parent_keeps_its_key(iii, db):
+    child = iii.function("child", queue="q")(lambda payload: payload)
+    db.declare(q={})
+    db.rows("update iii.queues set paused = true where name = 'q'")
+
+    @iii.function("parent")
+    def parent(_):
+        current_job().call("c", child.using(expires_in=3600).bind(1))
+
+    receipt = parent.enqueue(None, dedupe_key="k", dedupe_until="finished", expires_in=3600)
+    drain(iii)
+    assert (db.status(receipt), parent.enqueue(None, dedupe_key="k")) == ("suspended", receipt)
+    db.rows("update iii._jobs set expires_at = now() where expires_at is not null")
+    db.rows("select iii._run_timers('{}')")
+    drain(iii, raise_errors=False)
+    assert db.status(receipt) == "dead"
+    assert "expired" in iii.job(receipt).last_error
+
+
+def test_a_job_ends_without_waiting_for_an_open_duplicate(iii, db):
+    started, go = Event(), Event()
+    f = iii.function("f")(lambda _: started.set() or go.wait(30))
+    first = f.enqueue(None, dedupe_key="k", dedupe_until="finished")
+    iii.start()
+    assert started.wait(30)
+    with db.connect() as connection:
+        assert f.enqueue(None, dedupe_key="k", connection=connection) == first
+        connection.execute("select from iii._dedupe for update")
+        go.set()
+        iii.wait(first, 30)
+    assert f.enqueue(None, dedupe_key="k") != first
+
+
+def test_a_debounce_works_on_a_queue_with_groups(iii, db):
+    db.declare(q={"message_group_field": "g", "group_concurrency": 1})
+    f = iii.function("f", queue="q")(lambda payload: payload["n"])
+    first = f.enqueue({"g": 1, "n": 1}, dedupe_key="k", debounce=3600)
+    other = f.enqueue({"g": 1, "n": 0})
+    iii.start()
+    assert (iii.wait(other, 30), db.status(first)) == (0, "scheduled")
+    assert f.enqueue({"g": 1, "n": 2}, dedupe_key="k", debounce=0.01) == first
+    assert iii.wait(first, 30) == 2
 
 
 KEY, SECOND = {"dedupe_key": "k"}, timedelta(seconds=1)

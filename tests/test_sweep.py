@@ -2,10 +2,11 @@
 
 import json
 import random
+from threading import Event
 
 import pytest
 
-from iii_pgqueue import Reject, current_job
+from iii_pgqueue import JobFailed, Reject, Snooze, current_job
 from iii_pgqueue.testing import drain
 from support import eventually, index_entries_read
 
@@ -162,16 +163,135 @@ def test_a_step_reads_a_bounded_part_and_a_lap_reads_it_all(iii, db):
     assert db.count("iii._group_checks") == 12_000
 
 
-def test_the_sweep_finds_nothing_beside_busy_workers(iii, db, picky, kind):
-    db.declare(q=kind)
+@pytest.mark.parametrize(
+    ("by_hand", "results"),
+    [
+        ("delete from iii._jobs where payload = '2'", [1, "deleted", 3]),
+        ("delete from iii._children where position = 1", [1, "deleted", 3]),
+        ("truncate iii._wait_checks", [1, 2, 3]),
+        ("truncate iii._steps", [1, 2, 3]),
+    ],
+)
+def test_a_parent_does_not_wait_for_what_is_gone(iii, db, by_hand, results):
+    db.declare(q={})
+    child = iii.function("child", queue="q")(lambda n: n)
+
+    @iii.function("parent")
+    def parent(_):
+        got = current_job().gather("all", map(child.bind, [1, 2, 3]), return_exceptions=True)
+        return [each.error if isinstance(each, JobFailed) else each for each in got]
+
+    receipt = parent.enqueue(None)
+    db.rows("update iii.queues set paused = (name = 'q')")
+    drain(iii)
+    assert sweep(db) == []
+    if by_hand.startswith("delete"):
+        db.rows(by_hand)
+    db.rows("update iii.queues set paused = (name = 'default')")
+    drain(iii)
+    db.rows(by_hand)
+    db.rows("update iii.queues set paused = false")
+    drain(iii)
+    assert db.status(receipt) == "suspended"
+    assert len(sweep(db)) == 1
+    drain(iii)
+    assert iii.wait(receipt, 0) == results
+
+
+def test_a_missing_result_shifts_no_other(iii, db):
+    child = iii.function("child")(lambda n: n)
+
+    @iii.function("parent")
+    def parent(_):
+        got = current_job().gather("all", map(child.bind, [1, 2, 3]))
+        current_job().wait_for("go")
+        return got
+
+    receipt = parent.enqueue(None)
+    drain(iii)
+    db.rows("delete from iii._children where position = 1")
+    iii.signal(receipt, "go")
+    drain(iii, raise_errors=False)
+    assert db.status(receipt) == "dead"
+    assert "were deleted" in iii.job(receipt).last_error
+
+
+def test_a_snoozed_group_is_not_taken_for_stranded(iii, db):
+    db.declare(q={"message_group_field": "g"})
+
+    @iii.function("f", queue="q")
+    def f(_):
+        raise Snooze(3600, whole_group=True)
+
+    f.enqueue_many([{"g": 1}] * 3)
+    drain(iii)
+    assert (db.count("iii._group_checks"), sweep(db)) == (0, [])
+
+
+def test_a_signal_whose_check_was_lost_still_wakes_its_job(iii, db):
+    receipt = iii.function("f")(lambda _: current_job().wait_for("go")).enqueue(None)
+    drain(iii)
+    iii.signal(receipt, "go", 7)
+    assert sweep(db) == []
+    db.rows("truncate iii._wait_checks")
+    assert len(sweep(db)) == 1
+    drain(iii)
+    assert iii.wait(receipt, 0) == 7
+
+
+@pytest.mark.parametrize("by_hand", ["truncate iii._groups", "update iii._jobs set run_at = now()"])
+def test_a_group_that_lost_its_turn_gets_one(iii, db, picky, by_hand):
+    db.declare(q={"message_group_field": "g"})
+    receipt = picky.enqueue({"g": 1}, delay=3600)
+    drain(iii)
+    assert sweep(db) == []
+    db.rows(by_hand)
+    assert len(sweep(db)) == 1
+    db.rows("update iii._jobs set run_at = now()")
+    drain(iii)
+    assert db.status(receipt) == "completed"
+
+
+def test_a_running_job_that_was_deleted_frees_its_groups_slot(iii, db):
+    db.declare(q={"message_group_field": "g", "group_concurrency": 1})
+    go = Event()
+    f = iii.function("f", queue="q")(lambda payload: payload["n"] or go.wait(30))
+    first, second = f.enqueue_many([{"g": 1, "n": 0}, {"g": 1, "n": 1}])
+    gone = f.enqueue({"g": 2, "n": 1}, delay=3600)
+    iii.start()
+    db.until(first, "running")
+    assert sweep(db) == []
+    db.rows("delete from iii._jobs where id in (%s, %s)", first, gone)
+    eventually(lambda: not sweep(db) and not db.count("iii._groups"))
+    assert iii.wait(second, 30) == 1
+    go.set()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        HELD | {"on_dead_letter": "continue"},
+        HELD | {"on_dead_letter": "continue", "group_rate_limit": "40/s"},
+        {"message_group_field": "g", "group_concurrency": 1, "group_rate_limit": "40/s"},
+        {"message_group_field": "g"},
+    ],
+)
+def test_the_sweep_finds_nothing_beside_busy_workers(iii, db, picky, settings):
+    db.declare(q=settings)
+
+    @iii.function("parent")
+    def parent(g):
+        current_job().gather("all", [picky.bind({"g": g})] * 2)
+
     iii.start()
     rng = random.Random(2)
     with db.connect(autocommit=True) as connection:
-        for _ in range(60):
+        for _ in range(40):
             made = picky.enqueue_many(
                 {"g": rng.randrange(8), "bad": rng.random() < 0.1} for _ in range(5)
             )
             iii.cancel(rng.choice(made))
+            parent.enqueue(rng.randrange(8))
             assert (
                 json.loads(connection.execute("select iii._sweep()").fetchone()[0])["notes"] == []
             )

@@ -3,6 +3,8 @@
 import psycopg
 import pytest
 
+from iii_pgqueue import current_job
+from iii_pgqueue.testing import drain
 from support import eventually, index_entries_read
 
 
@@ -54,3 +56,41 @@ def test_retention_under_an_old_snapshot_walks_no_dead_entries(iii, db):
     # From the start each time, it would be over 10 for each row.
     assert rows <= index_entries_read(db, "_finished_order") < 4 * rows
     assert rows <= index_entries_read(db, "_dedupe_expiry") < 4 * rows
+
+
+def test_retention_takes_a_workflows_rows_in_bounded_batches(iii, db):
+    child = iii.function("child")(lambda n: n)
+
+    @iii.function("parent")
+    def parent(_):
+        return current_job().gather("all", map(child.bind, range(120)))
+
+    receipt = parent.enqueue(None)
+    iii.signal(receipt, "never asked for")
+    drain(iii)
+    db.rows("""insert into iii._reruns (job_id, started_at, attempt, cause)
+               select id, now(), 1, 'snoozed' from iii._finished""")
+    db.rows("update iii._finished set finished_at = '2020-01-01' where parent_id is null")
+    one_job = "select more from iii._purge_finished('default', 'epoch', 'yesterday', 1)"
+    assert (db.value(one_job), db.count("iii._children"), db.status(receipt)) == (
+        True,
+        70,
+        "completed",
+    )
+    db.rows("select iii._purge('{}')")
+    for table in db.value("select iii._tables_of_jobs()"):
+        assert db.count(f"iii.{table} where job_id = %s", receipt) == 0
+    assert db.count("iii.job_status") == db.count("iii._reruns") == 120
+
+
+def test_starts_and_snoozes_go_once_they_no_longer_count(db):
+    db.declare(q={"rate_limit": "9/h", "group_rate_limit": "9/h"})
+    for age in ("3 hours", "-1 minute"):
+        db.rows(f"""
+            insert into iii._starts values ('q', now() - interval '{age}', 1, 1);
+            insert into iii._group_starts values (now() - interval '{age}', 1, 1, 'q', 'g');
+            insert into iii._group_snoozes values (now() - interval '{age}', iii._uuid7(), 'q', 'g')
+        """)
+    db.rows("select iii._purge('{}')")
+    for table in ("_starts", "_group_starts", "_group_snoozes"):
+        assert db.count(f"iii.{table}") == 1

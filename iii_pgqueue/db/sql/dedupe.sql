@@ -110,3 +110,17 @@ begin
     where queue = j.queue and key = j.dedupe_key and job_id = j.id
       and expires_at is null and not until_finished;
 end $$;
+
+-- Called by _end_jobs with the ended jobs that had a dedupe key. It must never wait, so it skips the
+-- rows that a producer has locked. Those hold nothing once the job is gone, and the sweep removes them.
+create or replace function iii._keyed_jobs_ended(ids uuid[], queues text[], keys text[]) returns void
+language plpgsql as $$
+begin
+    delete from iii._dedupe where ctid = any (array(
+        select (select ctid from iii._dedupe
+                where queue = q and key = k and job_id = job and expires_at is null
+                for update skip locked)
+        from (select unnest(ids), unnest(queues), unnest(keys)) ended (job, q, k)));
+    delete from iii._unstarted where ctid = any (array(
+        select ctid from iii._unstarted where job_id = any (ids) for update skip locked));
+end $$;

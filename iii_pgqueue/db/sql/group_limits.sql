@@ -76,23 +76,3 @@ begin
     from (select group_key, count(*) from iii._jobs where ctid = any (row_ids) group by 1) s (g, jobs)
     where g is not null;
 end $$;
-
--- Deletes a batch of a queue's starts and snoozes that no longer count. Says if more may remain.
-create or replace function iii._purge_group_limits(config iii.queues, batch integer) returns boolean
-language plpgsql as $$
-declare
-    moment constant timestamptz := clock_timestamp();
-    before constant timestamptz := moment - coalesce(iii._rate_span(config.group_rate_limit) * 2, '0');
-    starts integer;
-    snoozes integer;
-begin
-    delete from iii._group_starts where ctid = any (array(
-        select ctid from iii._group_starts where queue = config.name and at < before
-        order by at limit batch));
-    get diagnostics starts = row_count;
-    delete from iii._group_snoozes where ctid = any (array(
-        select ctid from iii._group_snoozes where queue = config.name and until < moment
-        order by until limit batch));
-    get diagnostics snoozes = row_count;
-    return batch in (starts, snoozes);
-end $$;

@@ -108,10 +108,13 @@ declare
     page text[] := '{}';
     size bigint := 0;
     child text;
+    place integer;
 begin
-    for child in select iii._child_json(c) from iii._children c
+    for child, place in select iii._child_json(c), position from iii._children c
                  where job_id = job and step = step_name and position between first and first + 9999
                  order by position loop
+        -- Past a row that was deleted by hand, each result would take another child's place.
+        exit when place <> first + cardinality(page);
         page := page || child;
         size := size + octet_length(child);
         exit when size > 8388608;

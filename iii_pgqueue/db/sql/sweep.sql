@@ -40,6 +40,7 @@ begin
       and queue <> all (array(select name from iii.queues));
 
     return query select iii._sweep_waiting_groups(low, high);
+    return query select iii._sweep_suspended(low, high);
 end $$;
 
 -- Has each group checked that has waiting jobs, and nothing that would start one when it is due.
@@ -63,6 +64,7 @@ begin
           else true end
       -- Otherwise its row must give it a place in the line, or say what it is waiting for.
       and (select turn_at is not null or wake_at <= greatest(due, moment + '1 s')
+                  or wake_at <= iii._group_snoozed_until(q, g, moment)
                   or limited_by <> 'concurrency' and wake_at is not null
                   or limited_by = 'concurrency' and config.group_concurrency <= (
                       select count(*) from iii._jobs where id = any (started) and stage >= 'ready')
@@ -155,12 +157,12 @@ begin
     end if;
 
     for part in
-        select relation, pages, routine, coalesce(
-            (select next_page from iii._sweep_positions p where p.relation = parts.relation), 0) as page
+        select relation, coalesce(pages, 8) as pages, routine, coalesce(next_page, 0) as page
         from (values ('_jobs', 128, '_sweep_jobs'), ('_dedupe', 8, '_sweep_keys'),
-                     ('_unstarted', 4, '_sweep_unstarted'), ('_groups', 16, '_sweep_group_rows')
-              union all
-              select unnest(iii._tables_of_jobs()), 8, null) parts (relation, pages, routine)
+                     ('_unstarted', 4, '_sweep_unstarted'), ('_groups', 16, '_sweep_group_rows'),
+                     ('_children', 16, '_sweep_children')) mended (relation, pages, routine)
+             full join unnest(iii._tables_of_jobs()) owned (relation) using (relation)
+             left join iii._sweep_positions using (relation)
     loop
         low := format('(%s,0)', part.page);
         high := format('(%s,0)', part.page + part.pages);

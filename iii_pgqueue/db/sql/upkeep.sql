@@ -59,8 +59,56 @@ end $$;
 -- The tables whose rows belong to the job in their `job_id`, and go when it does.
 create or replace function iii._tables_of_jobs() returns text[]
 language sql immutable as $$
-    select '{_failures, _steps}'::text[]
+    select '{_failures, _reruns, _steps, _children, _signals}'::text[]
 $$;
+
+-- Deletes a batch of a queue's finished jobs from before a time. `reached` is null if none went.
+create or replace function iii._purge_finished(
+    q text, since timestamptz, before timestamptz, batch integer,
+    out more boolean, out reached timestamptz
+)
+language plpgsql as $$
+declare
+    most_rows constant integer := 50 * batch;
+    ids uuid[];
+    relation text;
+    gone integer;
+begin
+    select array_agg(id), max(finished_at), count(*) = batch into ids, reached, more
+    from (select id, finished_at from iii._finished
+          where queue = q and finished_at >= since and finished_at < before
+          order by finished_at limit batch for update skip locked) expired;
+    if ids is null then
+        return;
+    end if;
+    -- One job may have a million children. It stays until a call has deleted the last of its rows.
+    foreach relation in array iii._tables_of_jobs() loop
+        execute format('delete from iii.%1$I where ctid = any (array('
+                       'select ctid from iii.%1$I where job_id = any ($1) limit $2))', relation)
+        using ids, most_rows;
+        get diagnostics gone = row_count;
+        if gone = most_rows then
+            more := true;
+            reached := null;
+            return;
+        end if;
+    end loop;
+    delete from iii._finished where id = any (ids);
+end $$;
+
+-- The same for any table with an index on its queue and a time.
+create or replace function iii._purge_rows(
+    relation text, time_column text, q text, since timestamptz, before timestamptz, batch integer,
+    out more boolean, out reached timestamptz
+)
+language plpgsql as $$
+begin
+    execute format(
+        'with expired as (delete from iii.%1$I where ctid = any (array('
+        '    select ctid from iii.%1$I where queue = $1 and %2$I >= $2 and %2$I < $3 order by %2$I limit $4'
+        ')) returning %2$I) select count(*) = $4, max(%2$I) from expired', relation, time_column)
+    into more, reached using q, since, before, batch;
+end $$;
 
 -- Deletes one small batch of whatever has been kept for long enough.
 create or replace function iii._purge(positions jsonb) returns text
@@ -68,57 +116,53 @@ language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable
 set enable_mergejoin = off set jit = off set lock_timeout = '1s' as $$
 declare
     batch constant integer := 2000;
-    config iii.queues;
+    moment constant timestamptz := clock_timestamp();
+    part record;
+    done record;
     since timestamptz;
-    before timestamptz;
-    reached timestamptz;
-    ids uuid[];
-    relation text;
-    gone integer;
     more boolean := false;
 begin
     if not pg_try_advisory_xact_lock(iii._key('upkeep', '')) then
         return json_build_object('more', false, 'positions', positions);
     end if;
-    for config in select * from iii.queues loop
-        since := iii._position(positions, 'finished ' || config.name);
-        -- Hours, since a day's length depends on the session's time zone.
-        before := clock_timestamp() - config.keep_completed_days * interval '24 hours';
-        with expired as (
-            delete from iii._finished where ctid = any (array(
-                select ctid from iii._finished
-                where queue = config.name and finished_at >= since and finished_at < before
-                order by finished_at limit batch for update skip locked))
-            returning id, finished_at)
-        select array_agg(id), max(finished_at) into ids, reached from expired;
-        if ids is not null then
-            foreach relation in array iii._tables_of_jobs() loop
-                execute format('delete from iii.%I where job_id = any ($1)', relation) using ids;
-            end loop;
-            positions := iii._with_position(positions, 'finished ' || config.name, reached);
-            more := more or cardinality(ids) = batch;
+    -- Most queues have nothing to delete, and one statement finds those that do.
+    for part in
+        select name, relation, time_column, relation || ' ' || name as key, f.since, before
+        from iii.queues config, lateral (values
+            -- Hours, since a day's length depends on the session's time zone.
+            ('_finished', 'finished_at', moment - keep_completed_days * interval '24 hours'),
+            ('_starts', 'at', moment - coalesce(iii._rate_span(rate_limit) * 2, '0')),
+            ('_group_starts', 'at', moment - coalesce(iii._rate_span(group_rate_limit) * 2, '0')),
+            ('_group_snoozes', 'until', moment)
+        ) kept (relation, time_column, before),
+        lateral (select iii._position(positions, relation || ' ' || name)) f (since)
+        where case relation
+            when '_finished' then (select true from iii._finished where queue = name
+                                     and finished_at >= f.since and finished_at < before limit 1)
+            when '_starts' then (select true from iii._starts
+                                 where queue = name and at >= f.since and at < before limit 1)
+            when '_group_starts' then (select true from iii._group_starts where queue = name
+                                         and at >= f.since and at < before order by at limit 1)
+            else (select true from iii._group_snoozes where queue = name
+                    and until >= f.since and until < before order by until limit 1) end
+    loop
+        if part.relation = '_finished' then
+            done := iii._purge_finished(part.name, part.since, part.before, batch);
+        else
+            done := iii._purge_rows(part.relation, part.time_column, part.name, part.since,
+                                    part.before, batch);
         end if;
-
-        since := iii._position(positions, 'starts ' || config.name);
-        before := clock_timestamp() - coalesce(iii._rate_span(config.rate_limit) * 2, '0');
-        with expired as (
-            delete from iii._starts where ctid = any (array(
-                select ctid from iii._starts where queue = config.name and at >= since and at < before
-                order by at limit batch))
-            returning at)
-        select count(*), max(at) into gone, reached from expired;
-        positions := iii._with_position(positions, 'starts ' || config.name, reached);
-        more := more or gone = batch;
+        positions := iii._with_position(positions, part.key, done.reached);
+        more := more or done.more;
     end loop;
 
     since := iii._position(positions, 'keys');
-    before := clock_timestamp();
     with expired as (
         delete from iii._dedupe where ctid = any (array(
-            select ctid from iii._dedupe where expires_at >= since and expires_at < before
+            select ctid from iii._dedupe where expires_at >= since and expires_at < moment
             order by expires_at limit batch for update skip locked))
         returning expires_at)
-    select count(*), max(expires_at) into gone, reached from expired;
-    return json_build_object('more', more or gone = batch,
-                             'positions', iii._with_position(positions, 'keys', reached));
+    select count(*) = batch as more, max(expires_at) as reached into done from expired;
+    return json_build_object('more', more or done.more,
+                             'positions', iii._with_position(positions, 'keys', done.reached));
 end $$;
