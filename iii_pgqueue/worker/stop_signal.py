@@ -2,6 +2,7 @@
 
 Ctrl-C reaches a terminal's whole process group, and systemd sends SIGTERM to every process of a
 service. A handler may report its subprocess's end with any error, so the error alone doesn't tell.
+Nor do we know whose subprocess it was, so in doubt the job gets one more run.
 
 Threads: the main one calls `tick`, and each handler's own thread or task calls `excuse`.
 """
@@ -21,7 +22,7 @@ from iii_pgqueue.attempt.failure import causes, failure_of
 from iii_pgqueue.errors import Reject, Snooze
 from iii_pgqueue.sync_async import Op, Sleep
 
-_CAUSE = "the signal that stopped its worker also ended its subprocess"
+_CAUSE = "the signal that stopped its worker also ended a subprocess"
 # As Python reports a death by a signal, and as a shell does.
 _STATUSES = {-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT}
 # A subprocess may get the signal first. Under `serve`, the web server also ends its requests first.

@@ -79,11 +79,12 @@ def test_a_signal_to_the_whole_group_hands_back_jobs_that_wait_for_subprocesses(
     assert worker.wait(60) == 0
     assert {name: rig.db.outcomes(receipts[name]) for name in names} == {n: [] for n in names}
     assert rig.db.count("iii.job_status where finished_at is null") == len(names)
-    assert rig.db.count("iii.reruns r where strpos(r::text, 'its subprocess') > 0") == len(names)
+    assert rig.db.count("iii.reruns r where strpos(r::text, 'a subprocess') > 0") == len(names)
 
 
 def test_a_jobs_own_failure_during_a_group_signal_spends_its_attempt(rig):
     (receipt,) = start_all(rig, ["unrelated"]).values()
+    rig.write(SUBPROCESSES.replace("@iii.lifespan", ""))  # no subprocess at all
     worker = rig.worker()
     rig.project.until("unrelated")
     os.killpg(worker.pid, signal.SIGTERM)
