@@ -16,6 +16,7 @@ from iii_pgqueue.db.connection import Connection
 from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
 from iii_pgqueue.operations.explain import alike, queue_troubles, trouble_words, workers_words
+from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.triggers import schedule_troubles, topic_troubles
 from iii_pgqueue.operations.wording import counted, duration, quoted
 from iii_pgqueue.sync_async import run
@@ -73,7 +74,7 @@ def examine(url: str, config: ConfigSource) -> Iterator[Finding]:
             return  # the other checks call its routines
         yield from _or_fine("settings", _settings(url, config), "none differs from the file")
         reports = Reports(connection)
-        yield from _queues(reports.queues())
+        yield from _queues(reports.queues(), reports.failures())
         yield from _reported(run(stalls.troubles(connection)))
         for check, troubles, fine in (
             ("schedules", schedule_troubles(connection), "none is failing or late"),
@@ -181,15 +182,22 @@ def _settings(url: str, source: ConfigSource) -> Iterator[Finding]:
             yield Finding("settings", "warning", f"{name}: {key} is {values}", advice)
 
 
-def _queues(queues: list[Row]) -> Iterator[Finding]:
+def _queues(queues: list[Row], failures: list[Row]) -> Iterator[Finding]:
     findings = [finding for queue in queues for finding in _queue(queue)]
+    findings += map(_failing, filter(is_failing, failures))
     for check, fine in {
         "workers": "every queue has one",
         "functions": "every served queue's jobs have a handler",
         "groups": "none is held",
-        "queues": "none is paused or has dead letters",
+        "queues": "none is paused, is failing or has dead letters",
     }.items():
         yield from _or_fine(check, (each for each in findings if each.check == check), fine)
+
+
+def _failing(failures: Row) -> Finding:
+    (error,) = told_apart([failures["error"] or ""], 200)
+    message = f"queue {quoted(failures['queue'])} is failing: {failure_rate(failures)}: {error}"
+    return Finding("queues", "warning", message, f"See `iii-pg jobs show {failures['example']}`.")
 
 
 def _queue(queue: Row) -> Iterator[Finding]:

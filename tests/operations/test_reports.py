@@ -124,6 +124,7 @@ def test_status_says_which_queue_is_failing_and_why(cli, iii, db, kill):
     assert "fail: RuntimeError: no route" in text
     assert '"default" is failing: its last job failed' in text
     assert "gateway down" in text
+    assert "its last job failed: RuntimeError: gateway down" in cli("doctor")
 
     add_history(db, 4, "mail", ago="0 s")
     assert [each["queue"] for each in cli.json("status")["failing"]] == ["default"]

@@ -24,13 +24,18 @@ begin
     if class ~ 'HTTP|Http|Status|Api|API|OperationalError' then
         words := regexp_replace(words, '^\(?(?=[0-9]{3,4}\M)', e'\\&\x01');
     end if;
+    if strpos(words, '@') > 0 then
+        words := regexp_replace(words, '[A-Za-z0-9_.+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+', '#', 'g');
+    end if;
     words := regexp_replace(words,
-        '[A-Za-z0-9_.+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+'                  -- an email address
-        '|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}'               -- a UUID
+        '[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}'                -- a UUID
         '|(?<![A-Za-z0-9\u0001])[A-Za-z]*[0-9][A-Za-z0-9]*'                   -- a word with a digit
-        '|\m[a-f]{8,}\M'                                                      -- hex that has none
-        '|(?<=_)(?=[A-Za-z]*[a-z])(?=[A-Za-z]*[A-Z])[A-Za-z]{8,}\M',          -- as in ch_aBcDeFgH
+        '|\m[a-f]{8,}\M',                                                     -- hex that has none
         '#', 'g');
+    -- An id such as ch_aBcDeFgHiJkLmN may have no digit, but it mixes the letter cases.
+    words := regexp_replace(words,
+        '_(?:[A-Za-z]{6,}(?:[a-z][A-Z]|[A-Z][a-z])|(?:[a-z]+[A-Z]|[A-Z]+[a-z])[A-Za-z]{6})[A-Za-z]*\M',
+        '_#', 'g');
     -- A decimal, an address, a time or a list is one value.
     return class || replace(regexp_replace(words, '-?#(?:[-.:,/+_ ]{1,2}#)*', '#', 'g'), e'\x01', '');
 end $$;
