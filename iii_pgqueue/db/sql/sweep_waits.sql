@@ -54,7 +54,8 @@ begin
             where job_id = job.id and name = wait_step and occurrence = wait_occurrence offset 0) s on true
         where job.ctid >= low and job.ctid < high and suspended_at is not null and worker is null
           and run_at > moment
-          -- CASE, so that the checks, which have no index by job, are searched only for a suspect.
+          -- The checks have no index by job. They are read once, only for a job that looks stranded,
+          -- and only if there are few enough to read them all.
           and case when s.kind is null or s.finished_at is not null
                      or s.kind = 'wait_for' and (
                          select 1 from iii._signals where job_id = job.id and name = s.name and not taken
@@ -62,9 +63,8 @@ begin
                      or s.total is not null and (
                          select 1 from iii._children where job_id = job.id and step = s.name
                            and status is null order by position desc limit 1) is null
-                   then (select 1 from iii._wait_checks where queue = job.queue limit 1 offset 2000) is null
-                    and (select 1 from iii._wait_checks where queue = job.queue and job_id = job.id
-                         limit 1) is null end
+                   then (select true from iii._wait_checks limit 1 offset 20000) is null
+                    and job.id not in (select job_id from iii._wait_checks limit 20000) end
     loop
         select * into j from iii._jobs
         where id = stranded.id and suspended_at < moment and worker is null for update skip locked;
