@@ -73,10 +73,11 @@ begin
                             for update skip locked) as row_ids
             into due
             from (select array_agg(ctid) as seen, array_agg(seq) as seqs, max(run_at) as run_at,
-                         sum(size) as bytes, bit_or(flags) as flags
+                         sum(size) as bytes, bool_or(keyed) as keyed, bool_or(doubtful) as doubtful
                   from (select ctid, run_at, seq, iii._size_bound(payload, metadata, progress) as size,
-                               (dedupe_key is not null or expires_at is not null)::integer
-                               + 2 * (group_floor is null)::integer as flags
+                               dedupe_key is not null or expires_at is not null as keyed,
+                               config.type = 'fifo'
+                                   and (group_floor is null or config.group_rate_limit is not null) as doubtful
                         from iii._jobs
                         where queue = q and stage = 'ready' and priority = (resume_at -> 0)::integer
                           and (run_at, seq) > (iii._moment((resume_at -> 1)::bigint), (resume_at -> 2)::bigint)
@@ -84,19 +85,21 @@ begin
                           and worker is null and crashes < 2 and function_id = any (me.functions)
                         order by run_at, seq limit n) front) batch;
             exit when due.seen is null;
-            if due.bytes > iii._claim_bytes() and n > 1 then
-                n := greatest(cardinality(due.seen) * iii._claim_bytes()::bigint / due.bytes, 1);
-                continue;
-            end if;
-
-            if cardinality(due.row_ids) < cardinality(due.seen) then
-                skipped := coalesce(skipped, '[]') || jsonb_build_array(resume_at);
-            end if;
-            if config.type = 'fifo' and (due.flags & 2 <> 0 or config.group_rate_limit is not null) then
-                due.row_ids := iii._heads_that_may_start(config, due.row_ids, moment);
-            end if;
-            if due.flags & 1 <> 0 then
-                due.row_ids := iii._confirm_starts(due.row_ids);
+            -- One test for all that is rare, since each expression is set up again in each transaction.
+            if due.keyed or due.doubtful or due.bytes > iii._claim_bytes()
+               or cardinality(due.row_ids) < cardinality(due.seen) then
+                if due.bytes > iii._claim_bytes() and n > 1 then
+                    n := greatest(cardinality(due.seen) * iii._claim_bytes()::bigint / due.bytes, 1);
+                    continue;
+                elsif cardinality(due.row_ids) < cardinality(due.seen) then
+                    skipped := coalesce(skipped, '[]') || jsonb_build_array(resume_at);
+                end if;
+                if due.doubtful then
+                    due.row_ids := iii._heads_that_may_start(config, due.row_ids, moment);
+                end if;
+                if due.keyed then
+                    due.row_ids := iii._confirm_starts(due.row_ids);
+                end if;
             end if;
             if due.row_ids <> '{}' then
                 lines := lines || iii._start_jobs(config, me, due.row_ids, moment);
@@ -177,6 +180,40 @@ begin
     return lines;
 end $$;
 
+-- Runs the checks of waits and groups, if some are `pending`, and whatever else must come before the
+-- search for jobs. `resume` is set if more remain.
+create or replace function iii._run_checks(
+    config iii.queues, me iii._workers, want jsonb, pending boolean,
+    out made_ready integer, out resume timestamptz
+)
+language plpgsql as $$
+declare
+    q constant text := config.name;
+    since constant timestamptz := iii._moment((want -> 'since')::bigint);
+    checked record;
+begin
+    made_ready := 0;
+    if pending then
+        perform from iii._wait_checks where queue = q and at >= since limit 1;
+        if found then
+            resume := (iii._run_wait_checks(q, since)).resume;
+        end if;
+    end if;
+    if iii._takes_turns(config) then
+        checked := iii._update_line(config, me.functions, since);
+        made_ready := checked.lined;
+        resume := least(resume, checked.resume);
+        return;
+    elsif since = 'epoch' and iii._free_from_groups(config) then
+        resume := since;
+    end if;
+    if pending and config.type = 'fifo' then
+        checked := iii._take_group_checks(q, since);
+        made_ready := iii._advance_checked(config, checked.groups, checked.floors, want);
+        resume := least(resume, checked.resume);
+    end if;
+end $$;
+
 -- One queue's part of an exchange. `want` is a Want and the answer's first line is a Claim, both in
 -- db/exchange.py. `ended_groups` have just lost jobs, whose floors are in `floors`.
 create or replace function iii._claim(me iii._workers, want jsonb, ended_groups text[], floors jsonb[])
@@ -191,17 +228,12 @@ declare
     config iii.queues;
     holders iii._slot_holders;
     allowed record;
-    prepared record;
+    checked record;
     due record;
     moment timestamptz;
     snapshot text;  -- null unless we looked for jobs
     made_ready integer := 0;
     resume timestamptz;
-    lines text := '';
-    got integer := 0;
-    last json;
-    arrivals jsonb;
-    skipped jsonb;
 begin
     select * into config from iii.queues where name = q;
     select * into holders from iii._slot_holders where queue = q order by n desc limit 1;
@@ -217,69 +249,56 @@ begin
     allowed := iii._allowed_starts(config, holders.holders, me.id, running,
                                    (want -> 'room')::integer, moment);
 
-    if allowed.slots > 0 and (want -> 'suspects_only')::boolean then
-        lines := iii._start_suspect(config, me, moment);
-        got := (lines <> '')::integer;
-        allowed.limited := case when got > 0 then allowed.limited end;
-    elsif allowed.slots > 0 then
+    if allowed.slots = 0 or (want -> 'suspects_only')::boolean then
+        select lines, (lines <> '')::integer as got, null::json as last, null::jsonb as arrivals,
+               null::jsonb as skipped
+        into due from coalesce(case when allowed.slots > 0 then iii._start_suspect(config, me, moment) end, '') lines;
+        allowed.limited := case when allowed.slots = 0 or due.got > 0 then allowed.limited end;
+    else
         -- Our own id first: with it, the snapshot names every transaction that may commit late.
         snapshot := pg_current_xact_id()::text;
         snapshot := snapshot || ':' || pg_current_snapshot()::text;
-        -- A probe first, since most queues have no workflow and the call costs more.
-        perform from iii._wait_checks where queue = q and at >= since limit 1;
-        if found then
-            prepared := iii._run_wait_checks(q, since);
-            resume := prepared.resume;
+        -- One probe first, since most claims find no check of either kind and the calls cost more.
+        perform from iii._wait_checks where queue = q and at >= since
+        union all
+        select from iii._group_checks where config.type = 'fifo' and queue = q and at >= since
+        limit 1;
+        if found or since = 'epoch' or iii._takes_turns(config) then
+            checked := iii._run_checks(config, me, want, found);
+            made_ready := made_ready + checked.made_ready;
+            resume := checked.resume;
+            moment := clock_timestamp();
         end if;
         if iii._takes_turns(config) then
-            prepared := iii._update_line(config, me.functions, since);
-            made_ready := made_ready + prepared.lined;
-            resume := least(resume, prepared.resume);
-            moment := clock_timestamp();
             due := iii._take_turns(config, me, allowed.slots, want, moment);
         else
-            if since = 'epoch' and iii._free_from_groups(config) then
-                resume := since;
-            end if;
-            if config.type = 'fifo' then
-                perform from iii._group_checks where queue = q and at >= since limit 1;
-                if found then
-                    prepared := iii._take_group_checks(q, since);
-                    made_ready := made_ready + iii._advance_checked(config, prepared.groups, prepared.floors, want);
-                    resume := least(resume, prepared.resume);
-                end if;
-            end if;
-            moment := clock_timestamp();
             due := iii._start_due_jobs(config, me, allowed.slots, want, moment);
         end if;
-        lines := due.lines;
-        got := due.got;
-        last := due.last;
-        arrivals := due.arrivals;
-        skipped := due.skipped;
-        if last is null then
+        if due.last is null then
             allowed.limited := null;
-            allowed.wake_at := iii._next_due(q, moment);
-            if iii._takes_turns(config) then
-                allowed.wake_at := least(allowed.wake_at, iii._next_turn(q, since));
-            end if;
-        elsif got < allowed.slots then
+            allowed.wake_at := least(iii._next_due(q, moment),
+                                     case when iii._takes_turns(config) then iii._next_turn(q, since) end);
+        elsif due.got < allowed.slots then
             allowed.wake_at := moment;  -- it stopped early, and slots are still free
         end if;
     end if;
 
-    if made_ready > got then
+    if made_ready > due.got then
         perform iii._notify_if_idle(q);
     end if;
-    perform iii._count_starts(config, holders, me.id, running, got, allowed.limited, allowed.free,
-                              allowed.started_before, moment);
+    -- A worker that only replaces the jobs that it ends has nothing new to record.
+    if config.rate_limit is not null or allowed.limited is not null
+       or holders.holders -> me.id::text is distinct from jsonb_build_array(running + due.got, null) then
+        perform iii._count_starts(config, holders, me.id, running, due.got, allowed.limited, allowed.free,
+                                  allowed.started_before, moment);
+    end if;
     return json_build_object(
-        'got', got, 'limited', allowed.limited, 'micros', iii._micros(moment),
+        'got', due.got, 'limited', allowed.limited, 'micros', iii._micros(moment),
         'wake_in', extract(epoch from allowed.wake_at - moment), 'timeout_ms', config.timeout_ms,
         'poll_interval_ms', coalesce(config.poll_interval_ms, 1000),
         'concurrency', config.concurrency, 'rewinds', coalesce(holders.rewinds, 0),
-        'snapshot', snapshot, 'last', last, 'arrivals', arrivals, 'skipped', skipped,
+        'snapshot', snapshot, 'last', due.last, 'arrivals', due.arrivals, 'skipped', due.skipped,
         'resume', iii._micros(resume), 'grouping', concat_ws(
             ' ', config.type, config.message_group_field, config.group_concurrency, config.group_rate_limit)
-    )::text || lines;
+    )::text || due.lines;
 end $$;
