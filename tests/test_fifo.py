@@ -115,7 +115,10 @@ def test_a_blocked_group_costs_another_nothing(iii, db, seen):
         select lpad(to_hex(n), 32, '0')::uuid, now(), now(), 'parked', 0, 'q', 'f', 'a', '{}'
         from generate_series(1, 500000) n""")
     add(iii, "free", g="b")
-    iii.run(burst=True)
+    with db.connect() as connection:
+        # Keeps the sweep out, which reads some of every table and would give group a its head.
+        connection.execute("select pg_advisory_xact_lock(iii._key('upkeep', 'sweep'))")
+        iii.run(burst=True)
     assert seen == ["free"]
     # Counted, not timed: the backlog's rows were never read.
     reads = "select idx_tup_fetch + seq_tup_read from pg_stat_user_tables where relname = '_jobs'"

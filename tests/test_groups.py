@@ -225,12 +225,21 @@ def test_jobs_from_before_the_key_take_turns(iii, db, ran):
     assert all(one != other for one, other in pairwise(order(ran)[:4]))
 
 
-def test_a_drain_under_an_old_snapshot_walks_no_dead_entries(iii, db, ran):
+def test_a_drain_under_an_old_snapshot_walks_no_dead_entries(iii, db):
+    """Half of the jobs enqueue another, so the groups are checked as they drain."""
     db.declare(q={**FAIR, "group_concurrency": 4})
+    ran = []
+
+    @iii.function("f", queue="q")
+    def work(payload):
+        ran.append(payload)
+        if "last" not in payload:
+            work.enqueue({**payload, "last": True})
+
     with db.connect() as report:
         report.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         report.execute("select count(*) from iii.queues")
-        add(iii, "ab" * 600)
+        add(iii, "ab" * 300)
         iii.run(burst=True)
     iii.shutdown()
     indexes = ("_jobs_turns", "_jobs_groups", "_jobs_ready", "_groups_pkey", "_groups_line")

@@ -242,6 +242,7 @@ begin
     elsif config.type = 'fifo' then
         made_ready := iii._advance(config, ended_groups, floors, want);
     elsif config.group_concurrency is not null then
+        ended_groups := array(select distinct unnest(ended_groups));
         made_ready := iii._plan_turns(config, me.functions, ended_groups,
                                       array_fill(true, array[cardinality(ended_groups)]));
     end if;

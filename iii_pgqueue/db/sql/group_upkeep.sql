@@ -48,7 +48,7 @@ begin
     end if;
     if pending.ungrouped <> '{}' or pending.check_at is not null then
         checked := iii._take_group_checks(q, since);
-        lined := iii._plan_turns(config, mine, checked.groups, checked.ended);
+        lined := iii._plan_turns(config, mine, checked.groups, checked.ended, checked.floors);
         resume := checked.resume;
     end if;
     groups := pending.woken;
@@ -60,10 +60,10 @@ begin
             (select group_key from iii._groups where queue = q and limited_by > rate and limited_by < 'a'
              limit batch));
         lined := lined + iii._plan_turns(config, mine, array(
-            select group_key from iii._groups where queue = q and limited_by = 'concurrency'), null);
+            select group_key from iii._groups where queue = q and limited_by = 'concurrency'));
     end if;
     if groups <> '{}' then
-        lined := lined + iii._plan_turns(config, mine, groups, null);
+        lined := lined + iii._plan_turns(config, mine, groups);
     end if;
     if cardinality(groups) >= batch or cardinality(pending.ungrouped) >= 4 * batch then
         resume := since;

@@ -23,7 +23,7 @@ language sql immutable as $$
 $$;
 
 -- Has a worker look at these groups, each in the queue at the same position, once we commit.
--- `floors` is given if jobs have ended, and is theirs.
+-- `floors` is given if jobs have left their places: it says where the search for the next may begin.
 create or replace function iii._check_groups_later(
     queues text[], groups text[], floors jsonb[] default null
 ) returns void
@@ -47,7 +47,9 @@ begin
             stage = case when iii._takes_turns(config) then 'parked' else 'ready' end::iii._stage
         from iii.queues config
         where id = j.id and name = j.queue and not (stage = 'parked' and iii._takes_turns(config));
-        perform iii._check_groups_later(array[j.queue], array[j.group_key]);
+        -- A job that keeps an old `run_at` is behind where its group's turns have got to.
+        perform iii._check_groups_later(array[j.queue], array[j.group_key],
+                                        case when j.run_at < statement_timestamp() then '{0}'::jsonb[] end);
     else
         perform iii._notify_if_idle(j.queue);
     end if;

@@ -136,10 +136,28 @@ begin
     return new.turn_at is not null;
 end $$;
 
--- Plans these groups, and returns how many are in the line. One that has only lost a job, as `ended`
--- says, needs nothing while it is in the line: its next turn will tell.
+-- Whether a group's row still names its only function and its highest priority. It doesn't look at
+-- the jobs that have those, and so passes none of the dead index entries in front of them.
+create or replace function iii._plan_still_holds(plan iii._groups) returns boolean
+language plpgsql stable as $$
+begin
+    return cardinality(plan.functions) = 1 and coalesce(
+        (select seq from iii._jobs
+         where queue = plan.queue and group_key = plan.group_key and takes_turns and stage = 'parked'
+           and function_id < plan.functions[1] order by function_id limit 1),
+        (select seq from iii._jobs
+         where queue = plan.queue and group_key = plan.group_key and takes_turns and stage = 'parked'
+           and function_id > plan.functions[1] order by function_id limit 1),
+        (select seq from iii._jobs
+         where queue = plan.queue and group_key = plan.group_key and takes_turns and stage = 'parked'
+           and function_id = plan.functions[1] and priority > plan.priority
+         order by priority desc limit 1)) is null;
+end $$;
+
+-- Plans these groups, and returns how many are in the line. With `ended` and `floors`, as their checks
+-- give them, it spares those whose next turn will serve as it is.
 create or replace function iii._plan_turns(
-    config iii.queues, mine text[], groups text[], ended boolean[]
+    config iii.queues, mine text[], groups text[], ended boolean[] default null, floors jsonb[] default null
 ) returns integer
 language plpgsql as $$
 declare
@@ -148,15 +166,20 @@ declare
     lined integer := 0;
 begin
     for stale in
-        select g, case when bool_and(only_ended) then 'room' else 'changed' end as cause
-        from (select unnest(groups), unnest(ended), generate_series(1, cardinality(groups))
-             ) u (g, only_ended, nth)
-        where only_ended is not true or (
-            select turn_at is null from iii._groups where queue = config.name and group_key = g
-            order by changed_at desc limit 1)
-        group by g order by min(nth)
+        select g, (plan).turn_at is not null as in_line, case
+            when low is not null or only_ended is null then 'changed'
+            when only_ended then 'room'
+            when (plan).turn_at is null and (plan).limited_by is distinct from 'concurrency' then 'changed'
+            when iii._plan_still_holds(plan) then 'room' else 'changed' end as cause
+        from (select g, only_ended, low, (
+                  select p from iii._groups p where queue = config.name and group_key = g
+                  order by changed_at desc limit 1) as plan
+              from (select unnest(groups), unnest(ended), unnest(floors)) u (g, only_ended, low)
+              offset 0) planned
+        where (only_ended and low is null and ((plan).queue is null or (plan).turn_at is not null)) is not true
     loop
-        lined := lined + iii._plan_turn(config, mine, stale.g, moment, stale.cause)::integer;
+        lined := lined + case when stale.in_line and stale.cause = 'room' then 1
+                              else iii._plan_turn(config, mine, stale.g, moment, stale.cause)::integer end;
     end loop;
     return lined;
 end $$;
