@@ -51,6 +51,7 @@ def test_an_async_lifespan_shares_one_loop_with_every_kind_of_async_handler(iii,
         loops.append(asyncio.get_running_loop())
         events.append("opened")
         yield "client"
+        iii.shutdown()  # which must not wait for this very code
         await asyncio.sleep(0)
         events.append(("closed", asyncio.current_task() is task))
 

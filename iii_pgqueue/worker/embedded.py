@@ -11,7 +11,7 @@ import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,9 @@ from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.worker.event_loop import start_thread
 from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.worker import EmbeddedWorker
+
+_within: ContextVar[bool] = ContextVar("iii_within_worker", default=False)
+"""True in a lifespan, and in a signal handler that has interrupted `run`."""
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -38,6 +41,7 @@ class Embedded:
         return self._pid == os.getpid() and not self._stopped.done()
 
     def run(self) -> None:
+        outside = _within.set(True)
         try:
             with self.worker.opened() as resources, self._stopped_by_signals():
                 self.worker.prepare()
@@ -52,6 +56,7 @@ class Embedded:
         else:
             self._stopped.set_result(None)
         finally:
+            _within.reset(outside)
             atexit.unregister(self.shutdown)
 
     def start(self) -> None:
@@ -78,8 +83,8 @@ class Embedded:
     def shutdown(self, grace: float | None = None) -> None:
         if self.running:
             self.worker.stop(grace)
-            # A handler would be waiting for itself, and so would the loop that handlers share.
-            if current.get() is None and not self._on_served_loop():
+            # A handler would be waiting for itself. So would a lifespan, or the handlers' loop.
+            if current.get() is None and not _within.get() and not self._on_served_loop():
                 self._stopped.result()
 
     def _on_served_loop(self) -> bool:
