@@ -10,6 +10,7 @@ from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.listing import (
     NAME,
     RECEIPT,
+    confirmed,
     filter_options,
     limit_option,
     list_jobs,
@@ -98,7 +99,7 @@ def discard(target: Target, /, everything: bool, yes: bool, **given: Unpack[Filt
     wanted = _chosen(given, everything)
     if not yes and not wanted["ids"]:
         count, wanted = target.reports.dead_count(wanted)
-        if count and not _confirmed(f"Discard {counted(count, 'dead letter')} for good?"):
+        if count and not confirmed(f"Discard {counted(count, 'dead letter')} for good?"):
             raise Failure("nothing was discarded; answer y, or pass --yes")
     _resolve(target, "discard", wanted)
 
@@ -109,14 +110,6 @@ def _chosen(given: Filter, everything: bool) -> Filter:
             "give receipts, --queue, --function, --error or --cause; or else --all"
         )
     return {**given, "ids": given["ids"] or None}
-
-
-def _confirmed(question: str) -> bool:
-    try:
-        return click.confirm(question, err=True)
-    except click.Abort:  # as in a script, with nobody to answer
-        click.echo(err=True)
-        return False
 
 
 def _resolve(target: Target, action: Literal["redrive", "discard"], wanted: Filter) -> None:

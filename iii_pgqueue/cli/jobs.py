@@ -7,6 +7,7 @@ from typing import Unpack
 import click
 
 from iii_pgqueue import codec
+from iii_pgqueue.cli.bulk import cancel, erase
 from iii_pgqueue.cli.common import Failure, Target, pass_target
 from iii_pgqueue.cli.enqueue import parse_json
 from iii_pgqueue.cli.listing import (
@@ -20,16 +21,16 @@ from iii_pgqueue.cli.listing import (
 )
 from iii_pgqueue.cli.output import say
 from iii_pgqueue.cli.show import show
-from iii_pgqueue.db import jobs, steps
+from iii_pgqueue.db import steps
 from iii_pgqueue.db.call import os_user
 from iii_pgqueue.db.jobs import STATUSES, Filter, payload_filter
 from iii_pgqueue.operations.wording import quoted
 from iii_pgqueue.sync_async import run
 
 
-@click.group("jobs", commands=[show])
+@click.group("jobs", commands=[show, cancel, erase])
 def command() -> None:
-    """Find, inspect, signal or cancel jobs."""
+    """Find, inspect, signal, cancel or erase jobs."""
 
 
 @command.command("list")
@@ -41,6 +42,7 @@ def command() -> None:
 @click.option(
     "--payload", type=Checked("json", payload_filter), help='What it contains, as {"order": 7}.'
 )
+@click.option("--metadata", type=Checked("json", payload_filter), help="The same for the metadata.")
 @page_options
 @pass_target
 def list_(
@@ -66,26 +68,3 @@ def signal(target: Target, receipt: str, name: str, data: str, dedupe_key: str |
     if not run(steps.send_signal(target.pool, receipt, name, text, dedupe_key, os_user())):
         raise Failure(f"job {receipt} has completed or was cancelled, so it takes no signal")
     say(f"Sent {quoted(name)} to {receipt}.")
-
-
-@command.command()
-@click.argument("receipts", metavar="RECEIPT...", type=RECEIPT, nargs=-1, required=True)
-@click.option("--running", is_flag=True, help="Even a job that is running.")
-@pass_target
-def cancel(target: Target, receipts: tuple[str, ...], running: bool) -> None:
-    """Cancel jobs that have not finished."""
-    refusals = []
-    for receipt in dict.fromkeys(receipts):
-        if run(jobs.cancel(target.pool, receipt, running)):
-            say(f"Cancelled {receipt}.")
-        elif (details := target.reports.details(receipt)) is None:
-            refusals.append(f"there is no job {receipt}")
-        else:
-            status = details["job"]["status"]
-            hint = {
-                "running": " and already told to stop" if running else ": add --running",
-                "dead": ": use `iii-pg dlq discard`",
-            }.get(status, "")
-            refusals.append(f"job {receipt} is {status}{hint}")
-    if refusals:
-        raise Failure("; ".join(refusals))

@@ -60,6 +60,14 @@ def page_options(command: F) -> F:
     return limit_option(before(json_option(command)))
 
 
+def confirmed(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:  # as in a script, with nobody to answer
+        click.echo(err=True)
+        return False
+
+
 def list_jobs(
     target: Target, wanted: Filter, limit: int, before: str | None, as_json: bool
 ) -> None:

@@ -14,7 +14,7 @@ from iii_pgqueue.sync_async import run
 
 @click.group("queue")
 def command() -> None:
-    """Pause or resume a queue."""
+    """Pause, resume or delete a queue."""
 
 
 @command.command()
@@ -33,3 +33,16 @@ def resume(target: Target, queue: str) -> None:
     """End a pause, or a handler's snooze of the whole queue."""
     changed = run(queues.set_paused(target.pool, queue, False))
     say(f"Queue {quoted(queue)} {'is resumed' if changed else 'was not paused'}.")
+
+
+@command.command()
+@click.argument("queue", type=NAME)
+@pass_target
+def delete(target: Target, queue: str) -> None:
+    """Delete a queue that has no unfinished or dead job, schedule or subscription.
+
+    Its finished jobs stay for its `keep_completed_days`.
+    """
+    run(queues.delete(target.pool, queue))
+    say(f"Deleted queue {quoted(queue)}.")
+    say("A configuration that still has it would declare it again.", err=True)

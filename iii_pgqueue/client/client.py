@@ -18,6 +18,7 @@ from iii_pgqueue.attempt.lifespan import Lifespan
 from iii_pgqueue.attempt.registry import EnqueueRequest
 from iii_pgqueue.client import schedules, topics
 from iii_pgqueue.client.call import Call, enqueue_all
+from iii_pgqueue.client.erase import erase
 from iii_pgqueue.client.function import Function, Payload, Registered, Result
 from iii_pgqueue.client.internals import Internals
 from iii_pgqueue.client.receipt import Receipt, wait
@@ -250,6 +251,26 @@ class Client:
         return jobs.cancel(target, receipt, running)
 
     cancel, cancel_async = twins(_cancel)
+
+    def _erase(
+        self,
+        receipts: str | UUID | Iterable[str | UUID] | EllipsisType = ...,
+        *,
+        payload: Any = ...,
+        metadata: Mapping[str, Any] | EllipsisType = ...,
+        group: str | int | UUID | EllipsisType = ...,
+        queue: str | EllipsisType = ...,
+        function_id: str | EllipsisType = ...,
+        connection: object = None,
+    ) -> Op[int]:
+        """Remove every copy of the values and errors of the jobs that meet all these conditions.
+
+        It cancels those that have not ended, and any parent that needs them. Returns how many.
+        """
+        values = {"receipts": receipts, "payload": payload, "metadata": metadata, "group": group}
+        return erase(self._router, connection, queue=queue, function_id=function_id, **values)
+
+    erase, erase_async = twins(_erase)
 
     def _signal(
         self,

@@ -69,4 +69,6 @@ def wait(router: Router, receipt: str, timeout: Duration | None) -> Op[Any]:
         )
     if found[0] != "completed":
         raise JobFailed(receipt, found[0], found[2])
+    if found[1] is None and (found[2] or "").startswith("erased"):
+        raise InvalidInput(f"job {receipt} completed, but its result was erased")
     return found[1]

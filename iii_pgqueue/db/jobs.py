@@ -31,13 +31,15 @@ class Filter(TypedDict, total=False):
     group: str | None
     parent: str | None
     payload: Any  # JSON that the payload contains
+    metadata: Any  # the same for the metadata
+    enqueued_until: str | None  # enqueued no later than this
     error: str | None  # text within the last error
     cause: str | None  # the `cause_id` of a group of dead letters
     until: str | None  # ended no later than this
 
 
 def payload_filter(text: str) -> Any:
-    """The `payload` of a filter, as an operator types it."""
+    """The `payload` or `metadata` of a filter, as an operator types it."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Queues: their settings, and pausing them."""
+"""Queues: their settings, and pausing and deleting them."""
 
 from __future__ import annotations
 
@@ -41,3 +41,8 @@ def set_paused(target: Executor, queue: str, paused: bool, actor: str | None = N
     """Returns whether that changed anything."""
     call = Call("_set_paused", codec.name(queue, "queue"), str(paused), actor or os_user())
     return (yield from target.call(call)) == "true"
+
+
+def delete(target: Executor, queue: str, actor: str | None = None) -> Op[None]:
+    """Raises `InvalidInput`, with every obstacle, unless the queue holds nothing."""
+    yield from target.call(Call("_delete_queue", codec.name(queue, "queue"), actor or os_user()))

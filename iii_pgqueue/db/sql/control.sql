@@ -88,7 +88,7 @@ begin
 end $$;
 
 -- Moves the dead letters that match a filter back among the live jobs, and returns their ids. A
--- `redrive` makes them due now.
+-- `redrive` makes them due now. With no `actor`, the caller writes the audit log.
 create or replace function iii._restore_dead(filter jsonb, action text, actor text) returns uuid[]
 language plpgsql set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
@@ -107,7 +107,7 @@ begin
         insert into iii._audit (actor, action, queue, job_id, detail)
         select actor, action, queue, id,
                jsonb_build_object('function_id', function_id, 'last_error', last_error)
-        from taken
+        from taken where actor is not null
     ), restored as (
         insert into iii._jobs (
             id, seq, run_at, enqueued_at, started_at, stage, priority, attempt, attempt_base, queue,

@@ -57,6 +57,11 @@ declare
     config iii.queues;
     fate text;
 begin
+    if j.revoked = 'cancelled' and j.last_error like 'erased%' then
+        -- What the handler says may quote what was erased.
+        summary := j.last_error;
+        detail := null;
+    end if;
     select * into config from iii.queues where name = j.queue;
     config.max_retries := coalesce(j.max_attempts, (options ->> 'max_retries')::integer,
                                    config.max_retries);
@@ -87,6 +92,9 @@ begin
     if fate = 'dead' then
         perform iii._report_death(j, 'default', config.dead_letter_function);
         perform iii._report_death(j, options -> 'on_dead' ->> 0, options -> 'on_dead' ->> 1);
+    elsif j.last_error = 'erased' and j.payload = 'null' then
+        -- It held its group until now. See erase.sql.
+        update iii._finished set group_key = null where id = j.id;
     end if;
     return fate;
 end $$;

@@ -28,7 +28,7 @@ set enable_indexscan = on as $$
 declare
     wanted constant text := filter ->> 'status';
     -- These must read each job's values, which costs far more than comparing a column.
-    costly constant boolean := filter ?| '{text,function,payload}';
+    costly constant boolean := filter ?| '{text,function,payload,metadata}';
     live constant boolean := wanted is null or wanted not in ('completed', 'cancelled', 'dead');
     finished constant boolean := wanted is null or wanted in ('completed', 'cancelled');
     low uuid;

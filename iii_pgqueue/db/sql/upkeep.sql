@@ -128,7 +128,7 @@ begin
     -- Most queues have nothing to delete, and one statement finds those that do.
     for part in
         select name, relation, time_column, relation || ' ' || name as key, f.since, before
-        from iii.queues config, lateral (values
+        from iii._queues_with_history config, lateral (values
             -- Hours, since a day's length depends on the session's time zone.
             ('_finished', 'finished_at', moment - keep_completed_days * interval '24 hours'),
             ('_starts', 'at', moment - coalesce(iii._rate_span(rate_limit) * 2, '0')),

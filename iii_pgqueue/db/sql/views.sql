@@ -88,3 +88,10 @@ create or replace view iii._slots as
 select name as queue, key::bigint as worker, (value ->> 0)::integer as held
 from iii.queues,
      jsonb_each((select holders from iii._slot_holders where queue = name order by n desc limit 1));
+
+-- The queues whose rows upkeep looks after: those that were deleted too.
+create or replace view iii._queues_with_history as
+select name, keep_completed_days, rate_limit, group_rate_limit from iii.queues
+union all
+select name, keep_completed_days, null, null from iii._deleted_queues
+where name <> all (array(select name from iii.queues));

@@ -33,6 +33,8 @@ language sql stable as $$
       and (not filter ? 'group' or group_key = filter ->> 'group')
       and (not filter ? 'parent' or parent_id = (filter ->> 'parent')::uuid)
       and (not filter ? 'payload' or payload @> (filter -> 'payload'))
+      and (not filter ? 'metadata' or metadata @> (filter -> 'metadata'))
+      and (not filter ? 'enqueued_until' or enqueued_at <= (filter ->> 'enqueued_until')::timestamptz)
       and (not filter ? 'error' or strpos(last_error, filter ->> 'error') > 0)
       and (not filter ? 'until' or finished_at <= (filter ->> 'until')::timestamptz)
       and (not filter ? 'cause' or source = 'dead'
