@@ -10,7 +10,7 @@ from werkzeug.exceptions import NotFound
 from iii_pgqueue import codec
 from iii_pgqueue.dashboard.notices import Outcome
 from iii_pgqueue.dashboard.request import RequestContext
-from iii_pgqueue.db import jobs, queues, receipts, schedules, steps, topics
+from iii_pgqueue.db import bulk, jobs, queues, receipts, schedules, steps, topics
 from iii_pgqueue.errors import InvalidInput
 from iii_pgqueue.sync_async import run
 
@@ -48,6 +48,23 @@ def cancel(context: RequestContext) -> Outcome:
         return Outcome("late-stopping")
     known = status in ("completed", "dead", "cancelled", "running")
     return Outcome(f"late-{status if known else 'changed'}")
+
+
+def cancel_matching(context: RequestContext) -> Outcome:
+    wanted = context.filter(acting=True)
+    context.required("enqueued_until")  # which only the question's button has
+    count = run(bulk.cancel(context.pool, wanted, wanted["status"] == "running", context.actor))
+    return Outcome("cancel", count) if count else Outcome("no-cancel")
+
+
+def erase(context: RequestContext) -> Outcome:
+    count = run(bulk.erase(context.pool, context.filter(acting=True), context.actor))
+    return Outcome("erase", count) if count else Outcome("no-erase")
+
+
+def delete_queue(context: RequestContext) -> Outcome:
+    run(queues.delete(context.pool, context.required("queue"), context.actor))
+    return Outcome("delete")
 
 
 def signal(context: RequestContext) -> Outcome:

@@ -12,7 +12,7 @@ from werkzeug.exceptions import Forbidden, HTTPException
 from werkzeug.routing import Map, Rule
 from werkzeug.utils import redirect
 
-from iii_pgqueue.dashboard import actions, csrf, notices, pages
+from iii_pgqueue.dashboard import actions, csrf, notices, pages, questions
 from iii_pgqueue.dashboard.rendering import ASSETS, HEADERS, asset, render
 from iii_pgqueue.dashboard.request import RequestContext
 from iii_pgqueue.db.call import LOCK_TIMEOUT, sqlstate_of
@@ -27,10 +27,12 @@ _PAGES: dict[str, Callable[..., pages.Context]] = {
     "/queue": pages.queue,
     "/groups": pages.groups,
     "/jobs": pages.jobs,
+    "/jobs/cancel": questions.confirm_cancel,
+    "/jobs/erase": questions.confirm_erase,
     "/jobs/<receipt>": pages.job,
     "/jobs/<receipt>/<any(payload, result, metadata, progress):name>": pages.value,
     "/dead": pages.dead,
-    "/dead/<any(redrive, discard):action>": pages.confirm,
+    "/dead/<any(redrive, discard):action>": questions.confirm_dead,
     "/workers": pages.workers,
     "/schedules": pages.schedules,
     "/topics": pages.topics,
@@ -40,13 +42,16 @@ _ACTIONS: dict[str, Callable[..., notices.Outcome]] = {
     "/<any(pause, resume):action>": actions.switch,
     "/<any(redrive, discard):action>": actions.resolve,
     "/cancel": actions.cancel,
+    "/cancel-matching": actions.cancel_matching,
+    "/erase": actions.erase,
+    "/delete-queue": actions.delete_queue,
     "/signal": actions.signal,
     "/schedules/<any(pause, resume):action>": actions.switch_schedule,
     "/schedules/run": actions.run_schedule,
     "/topics/<any(subscribe, unsubscribe):action>": actions.subscription,
 }
 # These have a form, which is shown again with whatever was wrong in it.
-_SEARCHES = (pages.jobs, pages.dead, pages.schedules, pages.audit)
+_SEARCHES = (pages.jobs, pages.dead, pages.schedules, pages.audit, questions.confirm_erase)
 _routes = Map(
     [Rule(path, endpoint=page, methods=["GET"]) for path, page in _PAGES.items()]
     + [Rule(path, endpoint=action, methods=["GET", "POST"]) for path, action in _ACTIONS.items()],

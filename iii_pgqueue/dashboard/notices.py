@@ -32,6 +32,8 @@ _DONE = {
     "signal-sent": "The signal is sent.",
     "discard": "Discarded {}.",
     "cancel": "Cancelled {}.",
+    "erase": "Erased {}.",
+    "delete": "The queue is deleted. Remove it from the configuration too, or it will return.",
     "stop": "The job's handler is told to stop. It can no longer commit anything.",
     "pause-schedule": "The schedule is paused.",
     "resume-schedule": "The schedule is resumed, from its next tick.",
@@ -45,6 +47,8 @@ _UNDONE = {
     "no-resume": "The queue was already running.",
     "no-redrive": "Nothing was left to redrive: it had already been redriven or discarded.",
     "no-discard": "Nothing was left to discard: it had already been redriven or discarded.",
+    "no-cancel": "Nothing was left to cancel: those jobs had ended or started.",
+    "no-erase": "Nothing was left to erase.",
     "no-pause-schedule": "The schedule was already paused.",
     "no-resume-schedule": "The schedule was not paused.",
     "no-subscribe": "The function was already subscribed.",
@@ -75,6 +79,6 @@ def sentence(message: str) -> str:
     text = " ".join(message.split())
     first, _, _ = text.partition(" ")
     # A message may begin with a parameter's name or a user's value, whose letter case matters.
-    if first in ("the", "there", "say", "lost", "can't", "another", "canceling"):
+    if first in ("the", "there", "say", "lost", "jobs", "queue", "can't", "another", "canceling"):
         text = text[0].upper() + text[1:]
     return text if text.endswith((".", "?")) else f"{text}."

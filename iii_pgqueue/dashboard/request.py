@@ -36,9 +36,11 @@ FILTERS = {
     "group": "Group",
     "parent": "Parent",
     "payload": "Payload contains",
+    "metadata": "Metadata contains",
     "error": "Error contains",
     "cause": "Kind of error",
     "until": "Ended by",
+    "enqueued_until": "Enqueued by",
 }
 """The parameters that choose jobs, and what a person calls them."""
 
@@ -94,9 +96,9 @@ class RequestContext:
         """This page with its filter, for an action to come `back` to."""
         return self.url(self.path, **self.args).removeprefix(self.root)
 
-    def back(self, **notice: Any) -> str:
+    def back(self, otherwise: str = "", /, **notice: Any) -> str:
         """The page whose button was pressed."""
-        path, _, query = self.request.args.get("back", "").partition("?")
+        path, _, query = self.request.args.get("back", otherwise).partition("?")
         if not _PAGE_PATH.fullmatch(path):
             raise InvalidInput("back must be a page of this dashboard")
         return self.url(path, **dict(parse_qsl(query)) | notice)
@@ -118,6 +120,13 @@ class RequestContext:
             raise InvalidInput(f"{name} must be a whole number")
         return None if value is None else int(value)
 
+    def moment(self, name: str) -> str | None:
+        value = self.text(name)
+        try:
+            return value and datetime.fromisoformat(value).isoformat()
+        except ValueError:
+            raise InvalidInput(f"{name} must be a time") from None
+
     def expect(self, *names: str, filled: bool = False) -> None:
         """Refuse a parameter that would be ignored, since a filter would then match too much."""
         for name, values in self.request.args.lists():
@@ -133,13 +142,10 @@ class RequestContext:
     def filter(self, *others: str, acting: bool = False) -> Filter:
         """The jobs that the address chooses. It may have `others` too."""
         self.expect(*FILTERS, *others, filled=acting)
-        receipt, status, until = self.receipt("id"), self.text("status"), self.text("until")
+        receipt, status = self.receipt("id"), self.text("status")
         if status not in (None, *STATUSES):
             raise InvalidInput(f"status must be one of {', '.join(STATUSES)}")
-        try:
-            until = until and datetime.fromisoformat(until).isoformat()
-        except ValueError:
-            raise InvalidInput("until must be a time") from None
+        metadata = self.args.get("metadata")
         words, payload = self.args.get("q", "").strip(), self.args.get("payload")
         if words.startswith('{"') and payload is None:
             words, payload = "", words
@@ -153,7 +159,9 @@ class RequestContext:
             "group": self.text("group"),
             "parent": self.receipt("parent"),
             "payload": payload_filter(payload) if payload else None,
+            "metadata": payload_filter(metadata) if metadata else None,
             "error": self.text("error"),
             "cause": self.text("cause"),
-            "until": until,
+            "until": self.moment("until"),
+            "enqueued_until": self.moment("enqueued_until"),
         }

@@ -191,6 +191,8 @@ def test_every_page_fits_a_desktop_and_a_phone(browser, root, iii, db, kill):
         f"groups?queue={long}": "#largest",
         "dead": "a.error",
         f"dead/discard?queue={long}": "button",
+        f"jobs/cancel?queue={long}": "button",
+        f"jobs/erase?id={dead}": "button",
         "workers": ".worker",
         "schedules": "table",
         "topics": ".topic",

@@ -97,10 +97,55 @@ def test_an_action_keeps_its_filter_and_is_told_once(web, db, kill):
 def test_a_mistyped_filter_widens_no_action(slip, web, db, kill):
     kill("a b")
     _, data = forms(web.get("/").text)["Pause"]
-    for action in ("discard", "redrive"):
-        assert web.post(f"/{action}?until=2999-01-01&{slip}", data=data).status_code == 400
-        assert web.get(f"/dead/{action}?{slip}").status_code == 400
-    assert db.count("iii.dead_letters") == 1
+    db.rows("""select iii.enqueue('default', 'f', '{"user": 7}')""")
+    for action in ("discard?", "redrive?", "cancel-matching?", 'erase?payload={"user":7}&'):
+        assert web.post(f"/{action}enqueued_until=2999-01-01&{slip}", data=data).status_code == 400
+    for question in ("dead/discard", "dead/redrive", "jobs/cancel"):
+        assert web.get(f"/{question}?{slip}").status_code == 400
+    assert db.column("select status from iii.job_status order by 1") == ["dead", "queued"]
+
+
+def test_a_bulk_cancel_takes_what_it_asked_about(web, iii, db):
+    iii.enqueue_many("mail", [{"campaign": 12}] * 3 + [{"campaign": 13}], queue="default")
+    question = web.get(link(web.get('/jobs?q={"campaign": 12}'), "/jobs/cancel"))
+    assert words(question).startswith("Cancel 3 jobs?")
+    iii.enqueue("mail", {"campaign": 12}, queue="default")
+    action, data = forms(question.text)["Cancel them"]
+    done = web.post(action, data=data, follow_redirects=True)
+    assert words(done).startswith("Cancelled 3 jobs.")
+    assert done.request.args["q"] == '{"campaign": 12}'
+    assert words(web.post(action, data=data, follow_redirects=True)).startswith("Nothing was left")
+    assert web.post("/cancel-matching", data=data).status_code == 400
+    assert db.count("iii.job_status where status = 'queued'") == 2
+    assert "3 jobs" in words(web.get("/audit?action=cancel"))
+
+
+def test_erasing_asks_first_and_leaves_no_page_with_the_value(web, db, kill):
+    first, _ = kill("zoe@example.com bounced", "zoe@example.com is full", user=7)
+    (other,) = kill("kept", user=8)
+    assert "say which jobs" in words(web.get("/jobs/erase?queue=mail&payload=")).lower()
+    assert "can't be erased by text" in words(web.get("/jobs/erase?q=7&group=g"))
+    question = '/jobs/erase?payload={"user": 7}&metadata=&group=&queue='
+    assert "Erase 2 jobs?" in words(web.get(question))
+    assert words(press(web, question, "Erase")).startswith("Erased 2 jobs.")
+    for page in ("/", "/jobs", "/dead", "/audit", f"/jobs/{first}"):
+        assert "zoe@" not in web.get(page).text
+    assert "Its values and errors were erased" in words(web.get(f"/jobs/{first}"))
+    assert "jobs 2" in words(web.get("/audit?action=erase"))
+
+    done = press(web, link(web.get(f"/jobs/{other}"), "/jobs/erase"), "Erase")
+    assert (done.request.path, "kept" in done.text) == (f"/jobs/{other}", False)
+
+
+def test_only_an_empty_queue_is_deleted(web, iii, db):
+    db.declare(old={})
+    action, data = forms(web.get("/queue?queue=old").text)["Delete…"]
+    receipt = iii.enqueue("f", {}, queue="old")
+    assert "Delete…" not in forms(web.get("/queue?queue=old").text)
+    assert "it has unfinished jobs" in words(web.post(action, data=data))
+    iii.cancel(receipt)
+    assert words(press(web, "/queue?queue=old", "Delete…")).startswith("The queue is deleted.")
+    assert db.column("select name from iii.queues") == ["default"]
 
 
 def test_a_cancel_that_comes_too_late_says_so(web, iii, db, gate):
