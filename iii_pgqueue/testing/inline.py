@@ -59,6 +59,7 @@ class InlineWorker:
         """Async handlers run on `loop`, while this thread waits."""
         if current.get() is not None:
             raise InvalidInput("drain can't be called from a handler")
+        client.internals.load_handlers()
         self.registry: Registry = client.internals.registry
         self.group_fields: Mapping[str, str | None] = {}
         self.caller: Context | None = copy_context()

@@ -12,12 +12,13 @@ III = {"CONFIG": {"queue_configs": {"default": {"concurrency": 1, "max_retries":
 TASKS = {}
 """
 TASKS = """
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 from django_tenants.utils import schema_context
 
+from iii_pgqueue import current_job
 from iii_pgqueue.contrib.django import iii
 
 
@@ -49,6 +50,15 @@ async def choose_async(job):
     await sync_to_async(note)(job["text"])
 
 
+@iii.function("steps")
+def steps(job):
+    if job["set"]:
+        connections["default"].set_schema("acme")
+    with suppress(ZeroDivisionError):
+        current_job().once("fails", lambda: (note("undone"), 1 / 0))
+    current_job().once("commits", lambda: transaction.on_commit(lambda: note(job["text"])))
+
+
 @iii.function("callback")
 def callback(job):
     if job["set"]:
@@ -69,9 +79,9 @@ def test_each_job_has_the_tenant_that_it_or_a_hook_chose(project, db, iii):
     # In tasks.py, and with no backend for django.tasks.
     (project.folder / "crm/tasks.py").write_text(TASKS)
     db.rows("create schema acme; create table acme.note (t text); create table note (t text)")
-    kinds = ["atomic", "not atomic", "async", "other", "callback"]
+    kinds = ["atomic", "not atomic", "async", "steps", "other", "callback"]
 
-    for command in (["iii", "worker", "--burst"], ["shell", "-c", f"import crm.tasks; {DRAIN}"]):
+    for command in (["iii", "worker", "--burst"], ["shell", "-c", DRAIN]):
         db.rows("truncate acme.note, public.note")
         for kind in kinds:
             for text, chosen in (("acme", True), ("public", False), ("hook", False)):
@@ -80,7 +90,7 @@ def test_each_job_has_the_tenant_that_it_or_a_hook_chose(project, db, iii):
                 if text != "hook" or kind not in ("other", "callback"):
                     iii.enqueue(kind, payload, queue="default", metadata=metadata)
         output = run(project, *MANAGE, *command)
-        hooked = [f"{kind} hook" for kind in kinds[:3]]
+        hooked = [f"{kind} hook" for kind in kinds[:4]]
         assert sorted(db.column("select t from public.note")) == sorted(
             f"{kind} public" for kind in kinds
         ), output

@@ -29,6 +29,9 @@ METHODS = {
 DJANGO_JOBS = """
 @job
 def who(_):
+    current_job().once("commits", lambda: ask("pg_advisory_xact_lock(8)"))
+    with suppress(ZeroDivisionError):
+        current_job().once("fails", lambda: (ask("pg_advisory_xact_lock(8)"), 1 / 0))
     return ask("current_user")
 
 @job(timeout=1)

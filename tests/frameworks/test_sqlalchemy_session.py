@@ -1,5 +1,6 @@
 """`contrib.sqlalchemy.session()` and `contrib.alembic`."""
 
+import asyncio
 from contextlib import closing, suppress
 
 import psycopg2
@@ -23,7 +24,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from iii_pgqueue import IIIError, InvalidInput, current_job, register_worker
 from iii_pgqueue.contrib.alembic import include_name, upgrade
 from iii_pgqueue.contrib.sqlalchemy import async_session, session
-from iii_pgqueue.testing import drain
+from iii_pgqueue.testing import drain, drain_async
 from support import Database, eventually
 
 
@@ -92,7 +93,7 @@ def test_the_session_under_drain_on_a_psycopg2_connection(iii, db, add):
     assert db.count("item") == 3
 
 
-@pytest.mark.parametrize("how", ["worker", "drain", "psycopg", "psycopg2"])
+@pytest.mark.parametrize("how", ["worker", "drain", "drain_async", "psycopg", "psycopg2"])
 def test_the_async_session_is_the_jobs_transaction(iii, db, add, how):
     @iii.function("add async")
     async def add_async(name):
@@ -116,6 +117,8 @@ def test_the_async_session_is_the_jobs_transaction(iii, db, add, how):
     kept, _ = add_async.enqueue_many(["a", "fails"])
     if how == "worker":
         iii.run(burst=True)
+    elif how == "drain_async":
+        asyncio.run(drain_async(iii, raise_errors=False))
     elif how == "drain":
         drain(iii, raise_errors=False)
     else:

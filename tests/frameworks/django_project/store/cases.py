@@ -1,6 +1,7 @@
 """An application's own tests, for `manage.py test`."""
 
 import io
+from datetime import timedelta
 
 from asgiref.sync import sync_to_async
 from django.core.management import CommandError, call_command
@@ -11,7 +12,7 @@ from django.test import TestCase, TransactionTestCase
 from iii_pgqueue import DatabaseError, TransactionError
 from iii_pgqueue.contrib.django import iii
 from iii_pgqueue.testing import drain, enqueued
-from store import jobs
+from store import jobs, workflows
 from store.models import Item
 
 
@@ -77,6 +78,38 @@ class Shared:
             drain(iii)
         drain(iii)
         self.assertEqual(names(), ["a completed", "a last"])
+
+    def test_steps(self):
+        kept = workflows.step_then_fail.enqueue("a")
+        workflows.step_raises.enqueue("b")
+        drain(iii, raise_errors=False)
+        self.assertEqual(iii.wait(kept), "a step")
+        self.assertEqual(names(), ["a attempt 2", "a callback", "a step", "b last"])
+
+    def test_settings_outlast_a_step_but_not_the_job(self):
+        workflows.step_keeps_settings.enqueue("acme")
+        self.assertEqual(drain(iii)[0].result, "acme shop")
+        self.assertEqual(jobs.ask("current_setting('app.tenant') || current_user"), "postgres")
+
+    def test_a_workflow_of_three_days(self):
+        receipt = workflows.three_days.enqueue(3 * 86_400)
+        drain(iii, advance=timedelta(days=2))
+        self.assertEqual(iii.job(receipt).status, "suspended")
+        self.assertEqual(names(), ["before", "enqueued on commit"])
+        drain(iii, advance=timedelta(days=3))
+        self.assertEqual(names(), ["after", "before", "child", "enqueued on commit"])
+
+    def test_an_async_workflow(self):
+        workflows.waits_async.enqueue("a")
+        drain(iii, advance=1)
+        self.assertEqual(names(), ["a first", "a last"])
+
+    def test_mistakes_at_a_wait(self):
+        for function, cause in workflows.MISTAKES.items():
+            iii.enqueue(function, "a")
+            (job,) = drain(iii, raise_errors=False)
+            self.assertEqual((job.status, names()), ("dead", []))
+            self.assertIn(cause, job.last_error)
 
     async def test_an_async_test(self):
         await jobs.create.enqueue_async("a")

@@ -110,6 +110,20 @@ class Backend(TestCase):
         await result.arefresh()
         self.assertEqual(result.return_value, 1)
 
+    def test_a_task_that_waits_has_not_finished(self):
+        heard = []
+
+        def listen(task_result, **_):
+            heard.append(task_result.status)
+
+        signals.task_finished.connect(listen)
+        self.addCleanup(signals.task_finished.disconnect, listen)
+        tasks.nap.enqueue()
+        drain(iii)
+        self.assertEqual(heard, [])
+        drain(iii, advance=timedelta(days=1))
+        self.assertEqual(heard, ["SUCCESSFUL"])
+
     def test_signals(self):
         heard = []
 

@@ -1,5 +1,6 @@
 from django.tasks import task
 
+from iii_pgqueue import current_job
 from store.models import Item
 
 
@@ -30,3 +31,8 @@ def flaky(context, succeed_on):
 @task(queue_name="once")
 def return_a_set():
     return {object()}
+
+
+@task
+def nap():
+    current_job().sleep("nap", 60)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
 
 from iii_pgqueue import current_job
@@ -62,6 +63,13 @@ def three_days(seconds):
     current_job().sleep("pause", timedelta(seconds=seconds))
     current_job().call("child", create.bind("child"))
     add("after")
+
+
+@job
+async def waits_async(name):
+    await current_job().once_async("first", lambda: sync_to_async(add)(f"{name} first"))
+    await current_job().sleep_async("pause", 0)
+    await Item.objects.acreate(name=f"{name} last")
 
 
 @job
