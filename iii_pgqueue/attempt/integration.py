@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from iii_pgqueue.attempt.attempt import Attempt
@@ -37,10 +36,6 @@ class Integration:
     def attempt(self, attempt: Attempt, body: Op[None]) -> Op[None]:
         """Wraps an attempt: its hooks, its handler and the commit of its transaction."""
         return body
-
-    def wait_in_test(self, start: Callable[[], Future[Any]]) -> Any:
-        """Start an async handler on `drain`'s loop, and wait for it in the test's thread."""
-        return start().result()
 
     async def run_in_test_thread(self, function: Callable[[], Any]) -> Any:
         """Run `drain` for `drain_async`, in a thread that may use the test's connection."""

@@ -207,7 +207,7 @@ class InlineWorker:
         async def task() -> Any:
             return await allow_plain_waits(coroutine)
 
-        return self.registry.integration.wait_in_test(lambda: self._loop.submit(task()))
+        return self._loop.submit(task()).result()
 
     def _perform(self, attempt: Attempt) -> None:
         self._lasting.clear()

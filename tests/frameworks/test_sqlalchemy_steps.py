@@ -166,6 +166,7 @@ def test_a_wait_with_a_session_in_use(site):
         await s.add(Item(name="last"))
 
     async def writes_in_finally(s, job):
+        await s.get(Item, "first")
         try:
             await job.sleep("pause", timedelta(days=1))
         finally:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, async_to_sync
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper
 from django.db.utils import load_backend
@@ -142,7 +142,7 @@ def in_test(attempt: Attempt, body: Op[None]) -> Op[None]:
         body = _on(attempt, wrapper, usual, body)
     else:
         attempt.participants.append(OwnBlocks(usual))
-        body = _on_a_loop(usual, body) if attempt.handler.is_async else body
+        body = _on_a_loop(body) if attempt.handler.is_async else body
     with ExitStack() as afterwards:
         for each in connections.all():
             afterwards.enter_context(_restoring_additions(each))
@@ -162,20 +162,22 @@ def _on(attempt: Attempt, wrapper: JobWrapper, afterwards: Any, body: Op[None]) 
     orm.run_callbacks(callbacks)
 
 
-def _on_a_loop(usual: Any, body: Op[None]) -> Op[None]:
+def _on_a_loop(body: Op[None]) -> Op[None]:
+    """The handler's task, and its thread for the ORM, borrow the test's connections."""
+    tests, thread = connections.all(), _OrmThread()
+
     async def run_body() -> None:
-        connections[usual.alias] = usual
+        for each in tests:
+            connections[each.alias] = each
+        thread.serve_this_task()
         await run_async(body)
 
-    yield Invoke(run_body)
-
-
-def wait_in_test(start: Callable[[], Future[Any]]) -> Any:
-    async def wait() -> Any:
-        return await asyncio.wrap_future(start())
-
-    # So that the handler's `sync_to_async` comes back to the test's thread and connection.
-    return async_to_sync(wait)()
+    try:
+        yield Invoke(run_body)
+    finally:
+        thread.shutdown()
+        for each in thread.shared:
+            each.dec_thread_sharing()
 
 
 def in_loop(attempt: Attempt, body: Op[None]) -> Op[None]:
@@ -184,9 +186,8 @@ def in_loop(attempt: Attempt, body: Op[None]) -> Op[None]:
     _take_others(wrapper.alias)  # this task inherited those, and shares them with other tasks
     connections[wrapper.alias] = wrapper
     attempt.participants.append(OwnBlocks(wrapper))
-    thread, context = _OrmThread(), ThreadSensitiveContext()
-    SyncToAsync.context_to_thread_executor[context] = thread
-    SyncToAsync.thread_sensitive_context.set(context)
+    thread = _OrmThread()
+    thread.serve_this_task()
     error = None
     try:
         yield from body
@@ -209,6 +210,13 @@ class _OrmThread(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(1, "iii-orm")
+        self.shared: list[Any] = []
+
+    def serve_this_task(self) -> None:
+        """Make it the thread of each `sync_to_async` in this task and those that it starts."""
+        context = ThreadSensitiveContext()
+        SyncToAsync.context_to_thread_executor[context] = self
+        SyncToAsync.thread_sensitive_context.set(context)
 
     def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
         self.used = True
@@ -219,6 +227,7 @@ class _OrmThread(ThreadPoolExecutor):
             for wrapper in callers:
                 if wrapper.alias not in mine:
                     wrapper.inc_thread_sharing()
+                    self.shared.append(wrapper)
                     connections[wrapper.alias] = wrapper
             return function(*arguments, **options)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -61,9 +60,6 @@ class DjangoIntegration(Integration):
             if isinstance(each, attempts.OwnBlocks) and each.wrapper is connection:
                 return connection if each.open_block() else None
         return connection if connection.atomic_blocks else None  # a thread that the handler started
-
-    def wait_in_test(self, start: Callable[[], Future[Any]]) -> Any:
-        return attempts.wait_in_test(start)
 
     async def run_in_test_thread(self, function: Callable[[], Any]) -> Any:
         return await sync_to_async(function)()

@@ -224,6 +224,8 @@ class Link:
 
     def used_by(self, session: Session) -> Connection:
         """A session asks for its connection before each statement and each flush."""
+        # Not in a cursor event: SQLAlchemy closes a connection that a wait passes through there.
+        self.transaction.check()
         self._user = self._sessions.last_used = session
         self._joining = None if session in self.joined else session
         session.join_transaction_mode = "create_savepoint"
@@ -254,8 +256,6 @@ class Link:
         self, _: Any, __: Any, statement: str, parameters: Any, context: Any, ___: bool
     ) -> None:
         kind, user = kind_of(context), self._user if self._user in self.joined else None
-        if isinstance(kind, Wrote):
-            self.transaction.check()
         if self.connection is self.transaction.owner:  # the job's own connections do this
             self.transaction.note_use()
             if first := self.transaction.before_statement(statement, parameters):

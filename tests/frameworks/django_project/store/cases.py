@@ -11,7 +11,7 @@ from django.test import TestCase, TransactionTestCase
 
 from iii_pgqueue import DatabaseError, TransactionError
 from iii_pgqueue.contrib.django import iii
-from iii_pgqueue.testing import drain, enqueued
+from iii_pgqueue.testing import drain, drain_async, enqueued
 from store import jobs, workflows
 from store.models import Item
 
@@ -87,6 +87,7 @@ class Shared:
         self.assertEqual(names(), ["a attempt 2", "a callback", "a step", "b last"])
 
     def test_settings_outlast_a_step_but_not_the_job(self):
+        connection.cursor().execute("grant all on store_item to shop")
         workflows.step_keeps_settings.enqueue("acme")
         self.assertEqual(drain(iii)[0].result, "acme shop")
         self.assertEqual(jobs.ask("current_setting('app.tenant') || current_user"), "postgres")
@@ -115,6 +116,8 @@ class Shared:
         await jobs.create.enqueue_async("a")
         await sync_to_async(drain)(iii)
         self.assertEqual(await Item.objects.acount(), 1)
+        await jobs.create_async.enqueue_async("b")
+        self.assertEqual((await drain_async(iii))[0].result, 2)
 
 
 class InATransaction(Shared, TestCase):
