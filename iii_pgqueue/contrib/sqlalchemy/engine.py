@@ -16,7 +16,7 @@ from iii_pgqueue.config.address import Address
 from iii_pgqueue.contrib import conninfo
 from iii_pgqueue.db.call import Call
 from iii_pgqueue.errors import DatabaseUnavailable
-from iii_pgqueue.sync_async import Blocking, Op
+from iii_pgqueue.sync_async import Blocking, Op, run
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -87,11 +87,18 @@ def wrap(transaction: Transaction) -> Connection:
     driver = transaction.connection()
     token = _job_driver.set(driver)
     try:
-        connection = _engine("psycopg" if hasattr(driver, "pgconn") else "psycopg2").connect()
+        engine = _engine("psycopg" if hasattr(driver, "pgconn") else "psycopg2")
+        # Not on a loop: an engine's first queries hold a thread lock, for which the next task
+        # would wait with the loop stopped.
+        connection: Connection = run(_connect(engine))
     finally:
         _job_driver.reset(token)
     connection.begin()
     return connection
+
+
+def _connect(engine: Engine) -> Op[Any]:
+    return (yield Blocking(engine.connect))
 
 
 async def wrap_async(transaction: Transaction) -> Connection:

@@ -114,7 +114,8 @@ class Sessions(Participant):
             transaction = run(self._attempt.join())
             owner = transaction.owner
             connection = owner if isinstance(owner, Connection) else wrap(transaction)
-            self._link = self._new_link(transaction, connection)
+            # Another task of the job may have made one meanwhile.
+            self._link = self._link or self._new_link(transaction, connection)
         return self._link
 
     def _new_link(self, transaction: Transaction, connection: Connection) -> Link:
