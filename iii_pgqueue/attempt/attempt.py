@@ -22,7 +22,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from iii_pgqueue import codec
-from iii_pgqueue.attempt.connections import JobConnections
+from iii_pgqueue.attempt.connections import NeedsConnection
 from iii_pgqueue.attempt.guarded import OVERLAP
 from iii_pgqueue.attempt.handler import Handler
 from iii_pgqueue.attempt.participant import Participant
@@ -95,7 +95,6 @@ class AttemptContext(Protocol):
     stopping: bool
     group_fields: Mapping[str, str | None]
     """For each known queue, the payload field that a job must have."""
-    connections: JobConnections
     resources: Any
     """What the application's lifespan yielded."""
     caller: Context | None
@@ -107,6 +106,9 @@ class AttemptContext(Protocol):
     def call(self, call: Call) -> Op[str | None]:
         """Run a call outside the job's transaction."""
 
+    def call_for(self, attempt: Attempt, call: Call) -> Op[str | None]:
+        """Likewise, for a call that may wait for a lock, and so must leave others a connection."""
+
     def read(self, key: StateKey) -> Op[str | None]:
         """A key's committed value."""
 
@@ -115,8 +117,8 @@ class AttemptContext(Protocol):
 
     def transaction(self, attempt: Attempt) -> Transaction: ...
 
-    def connect(self, attempt: Attempt, transaction: Transaction) -> Op[None]:
-        """Wait until the transaction has a connection."""
+    def connect(self, attempt: Attempt, user: NeedsConnection) -> Op[None]:
+        """Wait for the attempt's turn, and connect."""
 
 
 class Attempt:

@@ -1,7 +1,7 @@
 """Which of a process's jobs may hold a database connection, so that no queue takes them all.
 
-A job that waits for a lock keeps its connection. So part of the limit is kept for the queues that
-hold few, and they go on however long the others wait.
+A job that waits for a lock keeps its connection. So a queue that holds none may open one beyond
+the limit, and goes on however long the others wait.
 
 Threads: any handler may take a turn and give it back. The "monitor" thread calls `review`.
 """
@@ -12,12 +12,13 @@ import math
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
 from iii_pgqueue.db.exchange import Claim
 from iii_pgqueue.errors import Revoked
-from iii_pgqueue.sync_async import Await, Op
+from iii_pgqueue.sync_async import Await, Op, StallsLoop
 
 # After a refusal the jobs leave this many free, for long enough that the exchange, the listener and
 # the heartbeat can connect. Each of those tries again within a second.
@@ -34,14 +35,23 @@ class Holder(Protocol):
     def revoked(self) -> object: ...
 
 
+class NeedsConnection(Protocol):
+    """A job's transaction, or a connection that a framework opens for the job apart from it."""
+
+    pool_capacity: int | None
+    on_close: Callable[[], object] | None
+    """To call once, when it has given the connection up."""
+
+    def connect(self) -> Op[None]: ...
+
+
 class JobConnections:
     def __init__(self, limit: float = math.inf) -> None:
         self.limit = limit
-        self.queues = 1
-        """How many the process serves."""
         self.refusal: str | None = None
         """Why the last connection was refused, while the limit is lowered for that."""
-        self._lock = threading.Lock()
+        # Reentrant, since the collector may close an abandoned `take` in a thread that holds it.
+        self._lock = threading.RLock()
         self._holders: Counter[Holder] = Counter()
         self._by_queue: Counter[str] = Counter()
         self._waiters: dict[str, dict[Future[None], Holder]] = {}  # by queue, oldest first
@@ -59,8 +69,11 @@ class JobConnections:
     def take(self, holder: Holder) -> Op[None]:
         """Wait for a turn. One who has a turn gets another at once, or two could deadlock."""
         queue = holder.claim.queue
+        # Those who would give a turn back may be tasks of the loop that we'd stall.
+        overdraw = not self._has_room(queue) and (yield StallsLoop())
         with self._lock:
-            if holder in self._holders or (queue not in self._waiters and self._has_room(queue)):
+            free = queue not in self._waiters and self._has_room(queue)
+            if free or overdraw or holder in self._holders:
                 self._add(holder)
                 return
             turn = Future[None]()
@@ -101,10 +114,8 @@ class JobConnections:
             self._hand_out()
 
     def _has_room(self, queue: str) -> bool:
-        limit, others = min(self.limit, self._lowered_to), max(self.queues - 1, 1)
-        free = limit - len(self._holders)
-        kept = 0 if self.queues == 1 else max(limit // 4, min(others, limit // 2))
-        return free > kept or (free > 0 and self._by_queue[queue] < max(kept // others, 1))
+        taken = len(self._holders)
+        return taken < self._lowered_to and (taken < self.limit or not self._by_queue[queue])
 
     def _add(self, holder: Holder) -> None:
         self._by_queue[holder.claim.queue] += holder not in self._holders

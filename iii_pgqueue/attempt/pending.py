@@ -101,7 +101,8 @@ def commit_alone(attempt: Attempt, records: Effects) -> Op[None]:
                 pass  # it shared its commit, so the fault may be another attempt's
         try:
             wait_ms = min(2 << min(tries, 10), _LONGEST_LOCK_WAIT_MS)
-            return (yield from attempt.context.call(steps.commit_call([commit], wait_ms)))
+            call = steps.commit_call([commit], wait_ms)
+            return (yield from attempt.context.call_for(attempt, call))
         except DatabaseError as error:
             if sqlstate_of(error) != steps.ALREADY_RECORDED:
                 raise
@@ -147,4 +148,4 @@ def commit_with_effects(attempt: Attempt, records: Effects, point: UndoPoint) ->
 
 def record_progress(attempt: Attempt, value: str) -> Op[object]:
     call = attempts.record_progress_call(attempt.attempt_id, value)
-    return attempt.retry(lambda: attempt.context.call(call))
+    return attempt.retry(lambda: attempt.context.call_for(attempt, call))

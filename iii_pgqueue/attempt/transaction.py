@@ -45,6 +45,8 @@ class Transaction(ABC):
 
     broken = False
     """Whether its connection was lost, which is not the job's fault."""
+    pool_capacity: int | None = None
+    """The most connections that the application's pool gives, if it comes from one."""
     misuse: TransactionError | None = None
     owner: object = None
     """The framework's object for its connection, if it is not one of ours."""

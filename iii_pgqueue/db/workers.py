@@ -36,6 +36,8 @@ class HeartbeatAnswer(NamedTuple):
     """The process of each of the supervisor's own workers."""
     silent: dict[str, str]
     """The name of each worker that has not been heard from in time."""
+    half_removed: dict[str, str]
+    """Likewise for each that is gone, but some of whose jobs were locked when it was removed."""
     suspects: int
     """Jobs that wait for a process of their own, and that this supervisor could run."""
 
@@ -71,7 +73,8 @@ def heartbeat(
     answer = yield from ask(target, "_heartbeat", supervisor, array(pids), silence)
     return HeartbeatAnswer(
         {str(each["id"]): each["pid"] for each in answer["own"]},
-        {str(each["id"]): each["name"] for each in answer["silent"]},
+        {str(each["id"]): each["name"] for each in answer["silent"] if not each["tried"]},
+        {str(each["id"]): each["name"] for each in answer["silent"] if each["tried"]},
         answer["suspects"],
     )
 

@@ -11,7 +11,7 @@ from psycopg.pq import TransactionStatus
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction, current, perform
 from iii_pgqueue.attempt.attempt import attempts_of
-from iii_pgqueue.attempt.connections import JobConnections
+from iii_pgqueue.attempt.connections import NeedsConnection
 from iii_pgqueue.attempt.failure import failure_of
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.client.client import Client
@@ -63,7 +63,6 @@ class InlineWorker:
         self.registry: Registry = client.internals.registry
         self.group_fields: Mapping[str, str | None] = {}
         self.caller: Context | None = copy_context()
-        self.connections = JobConnections()
         self._loop = loop
         self._id = new_id()
         self._handlers = self.registry.by_number()
@@ -96,8 +95,11 @@ class InlineWorker:
     def commit_steps(self, commit: StepCommit) -> Op[object]:
         return self.call(steps.commit_call([commit]))
 
-    def connect(self, attempt: Attempt, transaction: Transaction) -> Op[None]:
-        return transaction.connect()
+    def connect(self, attempt: Attempt, user: NeedsConnection) -> Op[None]:
+        return user.connect()
+
+    def call_for(self, attempt: Attempt, call: Call) -> Op[str | None]:
+        return self.call(call)
 
     def read(self, key: state.StateKey) -> Op[str | None]:
         return (yield from state.read(self, [key]))[0]

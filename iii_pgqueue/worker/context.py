@@ -5,6 +5,7 @@ Threads: any handler may call it. The "reads" and "steps" threads send what has 
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Mapping
 from contextvars import Context
@@ -12,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from iii_pgqueue.attempt import Attempt, PooledTransaction, Transaction
-from iii_pgqueue.attempt.connections import JobConnections
+from iii_pgqueue.attempt.connections import JobConnections, NeedsConnection
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.db import state, steps
 from iii_pgqueue.db.call import Call
@@ -38,10 +39,12 @@ class WorkerContext:
         self.registry = registry
         self.worker_name = worker_name
         self.stopping = False
+        self.queues_served = 1
         self.group_fields: Mapping[str, str | None] = {}
         self.pool = Pool(url, limit=4, timeout=CALL_TIMEOUT, keep=1)
         self.connections = JobConnections()
-        self.transactions = Pool(url)
+        self.pool_turns = JobConnections(self.pool.limit - 1)
+        self.transactions = Pool(url, limit=sys.maxsize)  # `connections` is its limit
         self._connected = 0
         self._counting = threading.Lock()
         self._refusals = ThrottledLog("a job's connection was refused")
@@ -51,23 +54,29 @@ class WorkerContext:
     def call(self, call: Call) -> Op[str | None]:
         return self.pool.call(call)
 
+    def call_for(self, attempt: Attempt, call: Call) -> Op[str | None]:
+        yield from self.pool_turns.take(attempt)
+        try:
+            return (yield from self.pool.call(call))
+        finally:
+            self.pool_turns.give_back(attempt)
+
     def transaction(self, attempt: Attempt) -> Transaction:
         return self.registry.integration.transaction(attempt) or PooledTransaction(
             self.transactions
         )
 
-    def limit_connections(self, limit: int) -> None:
-        self.connections.limit = limit
-        self.transactions.limit = limit + 1  # the fallback thread may borrow one
-
-    def connect(self, attempt: Attempt, transaction: Transaction) -> Op[None]:
-        """Give a job's transaction its connection, when it is the turn of the job's queue."""
+    def connect(self, attempt: Attempt, user: NeedsConnection) -> Op[None]:
+        if (capacity := user.pool_capacity) is not None and self.queues_served > 1:
+            # The application's pool can't be overdrawn, so the other queues' ones come out of it.
+            shared = capacity - min(self.queues_served - 1, capacity // 2)
+            self.connections.limit = min(self.connections.limit, shared)
         yield from self.connections.take(attempt)
         try:
             # A job that has a connection may need one of ours too, for a step or its progress. If
             # the jobs took all that the server allows first, none of them could ever go on.
             yield from self.pool.keep_one_open()
-            yield from transaction.connect()
+            yield from user.connect()
         except BaseException as error:
             if isinstance(error, DatabaseUnavailable):
                 self._refusals.add(error)
@@ -76,7 +85,7 @@ class WorkerContext:
             raise
         with self._counting:
             self._connected += 1
-        transaction.on_close = partial(self._disconnected, attempt)
+        user.on_close = partial(self._disconnected, attempt)
 
     def _disconnected(self, attempt: Attempt) -> None:
         with self._counting:

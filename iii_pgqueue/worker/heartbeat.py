@@ -9,15 +9,17 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from iii_pgqueue.attempt.death import Death
 from iii_pgqueue.db import workers
 from iii_pgqueue.db.call import LOCK_FAILURES
 from iii_pgqueue.db.connection import Connection
-from iii_pgqueue.errors import ConfigError, DatabaseError
+from iii_pgqueue.errors import ConfigError, DatabaseError, DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import run
+from iii_pgqueue.worker.service import ThrottledLog
+from iii_pgqueue.worker.status import SharedStatus
 
 SIGN_OFF_SECONDS = 2.5
 """How long a worker that is leaving waits for the database to take back its jobs."""
@@ -52,9 +54,13 @@ class Heartbeat:
         self._silence = liveness_seconds()
         self.interval = min(self._silence / 10, 1.0)
         self._steady_since = self._beat_at = -math.inf
+        self._error_log = ThrottledLog("can't take back a dead worker's jobs")
+        self._locked_log = ThrottledLog("can't yet take back all the jobs of a worker that is gone")
         self._sent: dict[str, dict[str, Any]] = {}  # worker: the status that the database has
 
-    def beat(self, alive: Collection[int], exits: Mapping[int, Exit], reap: bool = True) -> int:
+    def beat(
+        self, alive: Mapping[int, SharedStatus], exits: Mapping[int, Exit], reap: bool = True
+    ) -> int:
         """Vouch for some processes, and retire the workers of those that have exited.
 
         Returns how many suspects wait for a process of their own.
@@ -69,32 +75,40 @@ class Heartbeat:
         for worker, pid in report.pids.items():
             if pid in exits:
                 self._retire(worker, exits[pid])
+        self._send_statuses({w: alive[pid] for w, pid in report.pids.items() if pid in alive})
         if reap and now > self._steady_since + 0.8 * self._silence:
             for worker, name in report.silent.items():
-                self._reap(worker, name)
-        self._sent = {worker: sent for worker, sent in self._sent.items() if worker in report.pids}
-        statuses = alive if isinstance(alive, Mapping) else {}
-        for worker, pid in report.pids.items():
-            if (
-                pid in statuses
-                and (status := statuses[pid].read())
-                and status != self._sent.get(worker)
-            ):
-                run(workers.set_status(self._connected(), worker, status))
-                self._sent[worker] = status
+                if (jobs := self._reap(worker)) is not None:
+                    log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)
+        for worker, name in report.half_removed.items() if reap else ():
+            if self._reap(worker) == 0:
+                self._locked_log.add(IIIError(f"{name}: a job's row or its queue is locked"))
         return report.suspects
 
     def close(self) -> None:
         self._connection = None
 
-    def _reap(self, worker: str, name: str) -> None:
+    def _send_statuses(self, statuses: Mapping[str, SharedStatus]) -> None:
+        self._sent = {worker: sent for worker, sent in self._sent.items() if worker in statuses}
+        for worker, shared in statuses.items():
+            if (status := shared.read()) is None or status == self._sent.get(worker):
+                continue
+            for trouble in status["troubles"]:
+                if trouble["kind"] == "unresponsive":  # so it can't log that itself
+                    log.warning("a worker claims nothing: %s", trouble["reason"])
+            run(workers.set_status(self._connected(), worker, status))
+            self._sent[worker] = status
+
+    def _reap(self, worker: str) -> int | None:
+        """How many jobs it took back, unless it must try again. Other workers must not wait."""
         try:
-            jobs = self._retire(worker, Exit("its worker stopped sending heartbeats"))
+            return self._retire(worker, Exit("its worker stopped sending heartbeats"))
+        except DatabaseUnavailable:
+            raise
         except DatabaseError as error:
             if error.sqlstate not in LOCK_FAILURES:  # another supervisor is at it
-                raise
-        else:
-            log.warning("worker %s is presumed dead; took back its %s jobs", name, jobs)
+                self._error_log.add(error)
+            return None
 
     def _retire(self, worker: str, end: Exit) -> int:
         taken = run(workers.remove(self._connected(), worker, end.cause, end.overdue))

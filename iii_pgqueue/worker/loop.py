@@ -71,7 +71,7 @@ class Loop:
         self._monitor = Monitor(
             settings, context, watchdog, self.member, self._troubles, self.fallback
         )
-        context.limit_connections(settings.max_connections)
+        context.connections.limit = settings.max_connections
         self.listener = Listener(settings.url, self._inbox.put)
         self.service = Service("exchange", self._run_once)
         self.services = [self.service, self.listener.service, self.fallback.service]
@@ -177,7 +177,7 @@ class Loop:
         self.member.refresh()
         self._refresh_at = now + _REFRESH_SECONDS
         self._queues = {name: self._queues.get(name) or Queue(name) for name in self.member.queues}
-        self._context.connections.queues = len(self._queues)
+        self._context.queues_served = len(self._queues)
         self._troubles.keep_only(self._queues)
         if changed:
             for queue in self._queues.values():

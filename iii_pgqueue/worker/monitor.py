@@ -70,6 +70,7 @@ class Monitor:
 
     def publish(self) -> float:
         self._context.connections.review()
+        self._context.pool_turns.review()
         if abs((offset := time.time() - time.monotonic()) - self._wall_offset) > 1:
             self._wall_offset = offset  # not at each tick, or every status would be a new one
         limit = self._settings.max_running
@@ -134,8 +135,8 @@ class Monitor:
                 continue
             elif attempt in in_line and refusal is None:
                 reason = (
-                    "waiting for a connection, since its queue has its share of the process's "
-                    f"{connections.limit} (--max-connections)"
+                    f"waiting for a connection, since other jobs hold the {connections.limit} that "
+                    "--max-connections and the application's pool allow"
                 )
                 found[attempt] = Stall("pool", reason, waiting.since)
             else:
@@ -184,7 +185,7 @@ class Monitor:
         asked = {
             attempt.id: attempt
             for attempt in list(self._watchdog.held)
-            if attempt.transaction is not None
+            if (attempt.transaction is not None or attempt.waiting is not None)
             and attempt.state in ("running", "returned")
             and attempt.claim.received < now - _LOOKUP_SECONDS / 2
         }
@@ -196,7 +197,7 @@ class Monitor:
                 same = old is not None and old.wait.transaction == wait.transaction
                 blocked[attempt] = old if old and same else _Blocked(wait, now)
             elif old is not None and attempt.waiting is not None:
-                blocked[attempt] = old  # between two tries, after the role's lock_timeout
+                blocked[attempt] = old  # between two tries, after a lock timeout
         self._blocked = blocked
 
     def log_left_waiting(self) -> None:

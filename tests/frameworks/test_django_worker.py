@@ -24,8 +24,8 @@ class Site(Project):
     def manage(self, *arguments, **options):
         return run(self, *MANAGE, *arguments, **options)
 
-    def work(self, **env):
-        return self.spawn([*MANAGE, "iii", "worker"], **env)
+    def work(self, *arguments, **env):
+        return self.spawn([*MANAGE, "iii", "worker", *arguments], **env)
 
     def enqueue(self, function, *payloads):
         return self.iii.enqueue_many(function, payloads, queue="once")
@@ -229,6 +229,17 @@ def test_handlers_wait_for_a_connection_and_spend_no_attempt(idle_site, cluster,
     site.mark("go")
     site.db.until_drained()
     assert site.db.column("select outcome from iii.attempts") == ["completed"] * 21
+
+
+def test_djangos_own_connections_obey_max_connections(idle_site):
+    site = idle_site
+    site.work("--max-connections", "2")
+    site.enqueue("hold_async", *(f"held-{n}" for n in range(5)))
+    waiting = "select jsonb_array_length(jobs) from iii._troubles() where kind = 'pool'"
+    eventually(lambda: site.db.column(waiting) == [3])
+    assert len(list(site.folder.glob("held-*"))) == 2
+    site.mark("go")
+    site.db.until_drained()
 
 
 def test_the_role_that_django_assumes_is_used(idle_site):

@@ -256,6 +256,26 @@ def test_handlers_wait_for_the_pool_and_spend_no_attempt(site, db, atomic):
 
 
 @both_drivers
+def test_one_queue_does_not_take_the_whole_pool(site, db):
+    db.declare(other={})
+    held, go = threading.Semaphore(0), threading.Event()
+
+    @site.iii.function("add")
+    def add(name):
+        site.session.execute(insert(site.Item).values(name=name))
+        held.release()
+        if name != "other":
+            go.wait()
+
+    add.enqueue_many(list("abcd"), queue="default")
+    site.iii.start()
+    assert held.acquire(timeout=30)
+    site.iii.wait(add.enqueue("other", queue="other"), 30)
+    go.set()
+    db.until_drained()
+    assert len(site.names()) == 5
+
+
 def test_a_killed_connection_is_replaced(site, db):
     with site.app.app_context():
         idle = site.session.scalar(select(func.pg_backend_pid()))

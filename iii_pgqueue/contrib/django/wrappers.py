@@ -5,13 +5,11 @@ So nothing that a handler or a hook sets on it, such as a tenant, reaches the ne
 
 from __future__ import annotations
 
-import logging
 import random
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import psycopg
@@ -21,9 +19,9 @@ from psycopg.adapt import AdaptersMap
 
 from iii_pgqueue.attempt import Attempt, Transaction, current
 from iii_pgqueue.attempt.attempt import Waiting
-from iii_pgqueue.attempt.log import job_fields
 from iii_pgqueue.attempt.steps import running_step
-from iii_pgqueue.sync_async import run
+from iii_pgqueue.errors import DatabaseUnavailable
+from iii_pgqueue.sync_async import Blocking, Op, run
 
 if TYPE_CHECKING:
     from django.db.backends.base.base import BaseDatabaseWrapper as _Backend
@@ -32,10 +30,6 @@ else:
 
 # The worker supplies the job's connection, with its transaction open and its role set.
 _NOT_FOR_JOBS = ("pool", "isolation_level", "assume_role")
-_OWN_CONNECTIONS = threading.Semaphore(32)
-_REFUSAL_LOG_SECONDS = 10.0
-
-log = logging.getLogger("iii_pgqueue.worker")
 
 
 def new_wrapper(backend: type, settings_dict: dict[str, Any], alias: str) -> JobWrapper:
@@ -59,11 +53,10 @@ class JobWrapper(_Backend):
     backend: ClassVar[type]
     _adapting: ClassVar[dict[object, dict[str, Any]]]
     _makes_its_own: ClassVar[bool] = False
-    _refusal_logged_at: ClassVar[float] = -_REFUSAL_LOG_SECONDS
     joined: Attempt | None = None
     from_steps: list[object]
     """The entries of `run_on_commit` that the running step made."""
-    _counted = False
+    _on_close: Callable[[], object] | None = None
 
     def join(self, attempt: Attempt) -> None:
         self.joined, self._options = attempt, self.settings_dict["OPTIONS"]
@@ -122,27 +115,28 @@ class JobWrapper(_Backend):
         attempt = current.get()
         if attempt is None:
             return super().get_new_connection(conn_params)
-        pause = 0.05
-        with _waiting(attempt) as because:
-            while True:
-                if attempt.revoked is not None:
-                    attempt.check()
-                if not (self._counted or _OWN_CONNECTIONS.acquire(blocking=False)):
-                    because("other jobs have all of this process's connections for Django's ORM")
-                    if not _OWN_CONNECTIONS.acquire(timeout=0.5):
-                        continue
-                self._counted = True
-                try:
-                    return super().get_new_connection(conn_params)
-                except psycopg.OperationalError as error:
-                    self._uncount()
-                    because(reason := f"Django can't connect: {' '.join(str(error).split())}")
-                    if time.monotonic() > JobWrapper._refusal_logged_at + _REFUSAL_LOG_SECONDS:
-                        JobWrapper._refusal_logged_at = time.monotonic()
-                        log.warning("%s; the job waits", reason, extra=job_fields(attempt))
-                time.sleep(pause * random.uniform(0.5, 1))
-                pause = min(pause * 2, 1.0)
-                conn_params = self.get_connection_params()  # the password may have changed
+        connect, pause = super().get_new_connection, 0.05
+        self._give_turn_back()
+        # A job that holds one connection and waits for another may wait for ever, so that is timed.
+        with nullcontext() if attempt.transaction else attempt.untimed():
+            attempt.waiting = waiting = Waiting("no connection is free", time.monotonic())
+            try:
+                while True:
+                    if attempt.revoked is not None:
+                        attempt.check()
+                    own = _OwnConnection(partial(connect, conn_params))
+                    try:
+                        run(attempt.context.connect(attempt, own))
+                    except DatabaseUnavailable as error:
+                        attempt.waiting = waiting._replace(reason=str(error))
+                    else:
+                        self._on_close = own.on_close
+                        return own.made
+                    time.sleep(pause * random.uniform(0.5, 1))
+                    pause = min(pause * 2, 1.0)
+                    conn_params = self.get_connection_params()  # the password may have changed
+            finally:
+                attempt.waiting = None
 
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
         if self.joined is not None:
@@ -165,16 +159,16 @@ class JobWrapper(_Backend):
             try:
                 super().close()
             finally:
-                self._uncount()
+                self._give_turn_back()
 
     def close_if_unusable_or_obsolete(self) -> None:
         if self.joined is None:
             super().close_if_unusable_or_obsolete()
 
-    def _uncount(self) -> None:
-        if self._counted:
-            self._counted = False
-            _OWN_CONNECTIONS.release()
+    def _give_turn_back(self) -> None:
+        on_close, self._on_close = self._on_close, None
+        if on_close is not None:
+            on_close()
 
 
 def close_for_good(wrapper: _Backend) -> None:
@@ -186,19 +180,22 @@ def close_for_good(wrapper: _Backend) -> None:
             wrapper.close()
 
 
-@contextmanager
-def _waiting(attempt: Attempt) -> Iterator[Callable[[str], None]]:
-    """Stops the attempt's clock, and gives a function by which to say why."""
-    since = time.monotonic()
+class _OwnConnection:
+    """One that Django opens apart from the job's transaction. It counts in `--max-connections`."""
 
-    def because(reason: str) -> None:
-        attempt.waiting = Waiting(reason, since)
+    pool_capacity: int | None = None
+    on_close: Callable[[], object] | None = None
+    made: Any = None
 
-    try:
-        with attempt.untimed():
-            yield because
-    finally:
-        attempt.waiting = None
+    def __init__(self, connect: Callable[[], Any]) -> None:
+        self._connect = connect
+
+    def connect(self) -> Op[None]:
+        try:
+            self.made = yield Blocking(self._connect)
+        except psycopg.OperationalError as error:
+            reason = " ".join(str(error).split())
+            raise DatabaseUnavailable(f"Django can't connect: {reason}") from None
 
 
 class _Driver:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
+from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, exc
 
 from iii_pgqueue.attempt import Transaction
 from iii_pgqueue.attempt.driver_transaction import DriverTransaction
@@ -52,6 +52,10 @@ class EngineTransaction(DriverTransaction):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine = engine
+        # SQLAlchemy has no public way to read `max_overflow`. Below 0, it means no limit.
+        pool, overflow = engine.pool, getattr(engine.pool, "_max_overflow", -1)
+        if isinstance(pool, QueuePool) and pool.size() and overflow >= 0:
+            self.pool_capacity = pool.size() + overflow
 
     def connect(self) -> Op[None]:
         yield Blocking(self._connect)

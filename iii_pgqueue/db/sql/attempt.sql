@@ -89,6 +89,6 @@ end $$;
 create or replace function iii._record_progress(w bigint, job uuid, value jsonb) returns void
 language plpgsql set enable_seqscan = off set jit = off set lock_timeout = '2s' as $$
 begin
-    update iii._jobs set progress = value where id = job;
+    update iii._jobs set progress = value where id = job and iii._mark_recording(w, job);
     perform iii._check_claim(w, job);
 end $$;

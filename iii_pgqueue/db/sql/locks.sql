@@ -105,10 +105,16 @@ language sql as $$
         group by pid, q) held
 $$;
 
+-- Marks a transaction that records something for a job, so that _lock_waits can find it.
+create or replace function iii._mark_recording(w bigint, job uuid) returns boolean
+language sql as $$
+    select pg_try_advisory_xact_lock_shared(iii._key('recording', w::text || job::text))
+$$;
+
 -- Begins a transaction that records one attempt's outcome apart from its exchange. It waits only
--- briefly, whatever the role's settings, and is marked so that _lock_waits can find it.
+-- briefly, whatever the role's settings.
 create or replace function iii._begin_recording(w bigint, job uuid, lock_timeout_ms text) returns void
 language sql as $$
     select set_config('lock_timeout', lock_timeout_ms, true), set_config('statement_timeout', '0', true),
-           pg_try_advisory_xact_lock_shared(iii._key('recording', w::text || job::text))
+           iii._mark_recording(w, job)
 $$;

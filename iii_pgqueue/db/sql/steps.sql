@@ -57,6 +57,9 @@ begin
     if lock_timeout_ms is not null then
         perform set_config('lock_timeout', lock_timeout_ms::text, true);
     end if;
+    if lock_timeout_ms > 20 then  -- it is one job's, and has met a lock before
+        perform iii._mark_recording(w, ids[1]);
+    end if;
     update iii._jobs set has_steps = true
     where id = any (ids) and worker = w and revoked is null
       and started_at = iii._moment((claims -> id::text)::bigint);

@@ -14,7 +14,7 @@ $$;
 --   troubles  [{kind, queue, reason, since}]: why it claims nothing, from one queue or (null) any.
 --             A kind is `exchange`, `migration`, `locked` (of some jobs), `unresponsive` or `protocol`.
 --   stalls    [{kind, queue, reason, since, jobs}]: its running jobs that can't get on. A kind is
---             `lock`, `pool` (its queue has its share of the connections), `database` or `recording`.
+--             `lock`, `pool` (other jobs hold all the connections), `database` or `recording`.
 --
 -- What a silent worker said last is left out, since it is no longer known to be so.
 create or replace function iii._worker_status(w bigint) returns jsonb

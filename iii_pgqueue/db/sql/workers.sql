@@ -30,12 +30,13 @@ begin
 end $$;
 
 -- Takes back a worker's jobs, but for those in `keep`, which is {id: when it was claimed}.
--- The caller holds the worker's lock. Returns how many they were, and those that died of it.
+-- The caller holds the worker's lock. Returns how many they were, and those that died of it. With
+-- `only_queue`, it leaves the other queues' jobs.
 --
 -- With a `cause` the process died, and each job that it held gets a mark. Two marks make a
 -- suspect, which runs with no other job in its process: only a death there spends an attempt.
 create or replace function iii._take_back(
-    me iii._workers, keep jsonb, cause text, overdue boolean
+    me iii._workers, keep jsonb, cause text, overdue boolean, only_queue text default null
 ) returns jsonb
 language plpgsql as $$
 declare
@@ -50,7 +51,7 @@ declare
 begin
     for latest in select l.* from iii.queues, lateral (
                       select * from iii._slot_holders where queue = name order by n desc limit 1) l
-                  where holders ? me.id::text order by name loop
+                  where holders ? me.id::text and name = coalesce(only_queue, name) order by name loop
         queues := queues || latest.queue;
         -- No index has `worker`, but running jobs are at the front and the slot holders bound their count.
         ids := ids || array(
@@ -60,6 +61,10 @@ begin
     end loop;
     ids := array(select id from iii._jobs where id = any (ids)
                    and (keep ->> id::text)::bigint is distinct from iii._micros(started_at));
+    if keep is not null then
+        -- A worker that lives on must not wait to rejoin for a queue where it has lost nothing.
+        queues := array(select distinct queue from iii._jobs where id = any (ids) order by 1);
+    end if;
     perform iii._terminate(array(
         select iii._key('attempt', me.id::text || id::text) from unnest(ids) id));
 
@@ -122,7 +127,7 @@ set lock_timeout = '2s' as $$
 declare
     me constant iii._workers := iii._lock_worker(w);
 begin
-    if me.id is null then
+    if me.id is null or me.supervisor = 0 then
         raise exception using errcode = 'II003', message = 'this worker was presumed dead';
     elsif me.epoch >= new_epoch then
         return;  -- the network held this call up, and a later one has done its work
@@ -132,19 +137,49 @@ begin
     perform iii._take_back(me, keep, null, false);
 end $$;
 
--- Removes a worker and frees its jobs. Returns how many it had.
+-- Removes a worker and frees its jobs. Returns how many it freed.
+--
+-- If a job's row or a queue is locked, the other queues' jobs are freed all the same. The worker then
+-- stays, fenced, silent and with no supervisor, so that any heartbeat finds it and tries again.
 create or replace function iii._remove_worker(w bigint, cause text, overdue boolean default false)
 returns text
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set jit = off
 set lock_timeout = '500ms' as $$
 declare
     me constant iii._workers := iii._lock_worker(w);
+    -- How it ended, if this is another try.
+    ended constant jsonb := coalesce((select status -> 'ended' from iii._heartbeats where worker = w),
+                                     jsonb_build_object('cause', cause, 'overdue', overdue));
     taken jsonb;
+    jobs integer := 0;
+    dead jsonb := '[]';
+    q text;
+    locked boolean := false;
 begin
-    taken := case when me.id is not null then iii._take_back(me, null, cause, overdue) end;
-    delete from iii._workers where id = w;
-    delete from iii._heartbeats where worker = w;
-    return coalesce(taken, '{"jobs": 0, "dead": []}');
+    if me.supervisor = 0 then
+        perform set_config('lock_timeout', '100ms', true);
+    end if;
+    for q in select queue from iii._slots where worker = w order by 1 loop
+        begin
+            taken := iii._take_back(me, null, ended ->> 'cause', (ended -> 'overdue')::boolean, q);
+            jobs := jobs + (taken -> 'jobs')::integer;
+            dead := dead || (taken -> 'dead');
+        exception when lock_not_available or deadlock_detected then
+            locked := true;
+            perform set_config('lock_timeout', '100ms', true);
+        end;
+    end loop;
+    if locked then
+        update iii._workers set supervisor = 0, epoch = -1 where id = w;
+        update iii._heartbeats
+        set seen_at = least(seen_at, clock_timestamp() - interval '1 minute'),
+            status = jsonb_build_object('ended', ended)
+        where worker = w;
+    else
+        delete from iii._workers where id = w;
+        delete from iii._heartbeats where worker = w;
+    end if;
+    return jsonb_build_object('jobs', jobs, 'dead', dead);
 end $$;
 
 -- The heartbeat of a supervisor's live processes. Returns its workers by pid, the workers that have
@@ -154,23 +189,30 @@ language plpgsql set plan_cache_mode = force_generic_plan set enable_seqscan = o
 set enable_bitmapscan = off set jit = off set lock_timeout = '1s' as $$
 declare
     me iii._workers;
+    suspects integer := 0;
 begin
     update iii._heartbeats set seen_at = clock_timestamp()
     where worker in (select id from iii._workers where supervisor = k and pid = any (pids));
     select * into me from iii._workers where supervisor = k order by started_at desc limit 1;
-    return json_build_object(
-        'own', array(select json_build_object('id', id, 'pid', pid) from iii._workers where supervisor = k),
-        'silent', array(
-            select json_build_object('id', id, 'name', name)
-            from iii._workers join iii._heartbeats on worker = id
-            where seen_at < clock_timestamp() - make_interval(secs => silence_s)),
-        'suspects', (select count(*) from (
+    begin
+        perform set_config('lock_timeout', '100ms', true);
+        select count(*) into suspects from (
             select from iii._jobs
             where queue = any (array(
                       select name from iii.queues where name = any (me.queues) and not paused
                          and (snoozed_until > statement_timestamp()) is not true))
               and crashes >= 2 and run_at <= statement_timestamp() and stage > 'returned'
-              and worker is null and function_id = any (me.functions) limit 100) due));
+              and worker is null and function_id = any (me.functions) limit 100) due;
+    exception when lock_not_available then
+        null;  -- while the jobs are locked, as by VACUUM FULL, workers must still be heard from
+    end;
+    return json_build_object(
+        'own', array(select json_build_object('id', id, 'pid', pid) from iii._workers where supervisor = k),
+        'silent', array(
+            select json_build_object('id', id, 'name', name, 'tried', supervisor = 0)
+            from iii._workers join iii._heartbeats on worker = id
+            where seen_at < clock_timestamp() - make_interval(secs => silence_s) or supervisor = 0),
+        'suspects', suspects);
 end $$;
 
 -- Whether a burst worker should stay: something that it can run is running, due or awaiting a
