@@ -10,7 +10,7 @@ _VIEWS = """
     create temp table planned as
         select j.*, p.n, p.not_before, p.cancelled, j.status = 'completed' as done
         from jobs j join plan p using (id);
-    analyze jobs, attempts, planned, plan, effects, iii.state"""
+    analyze jobs, attempts, planned, plan, effects, step_effects, runs, iii.state"""
 
 RULES = {
     "a job was lost, or ended as it should not": """
@@ -38,6 +38,26 @@ RULES = {
             select parent_id as id, count(*) as children from jobs
             where function_id = 'follow_up' group by 1) c using (id)
         where coalesce(children, 0) <> (done and payload ? 'follow')::integer""",
+    "a step's effect is missing, doubled or there without its record": """
+        select id, status, recorded, writes, children from planned
+        left join (select job_id as id, count(*) as recorded from iii.steps
+                   where name = 'step' group by 1) s using (id)
+        left join (select job_id as id, count(*) as writes from step_effects group by 1) e using (id)
+        left join (select parent_id as id, count(*) as children from jobs
+                   where function_id = 'step_follow_up' group by 1) c using (id)
+        where done and payload ? 'step' and recorded is null or children is distinct from recorded
+           or writes is distinct from case when payload ->> 'step' = 'insert' then recorded end""",
+    # A run may be recorded that never began, since its process died or its claim was lost first.
+    "a handler ran more often than is recorded, or less often than it ended": """
+        select job_id, real, ended, recorded
+        from (select job_id, count(*) as real from runs group by 1) r full join (
+            select job_id, sum(ended) as ended, sum(runs) as recorded from (
+                select job_id, (outcome in ('completed', 'failed', 'rejected'))::integer, 1
+                from attempts
+                union all select job_id, (cause = 'snoozed')::integer, 1 from iii.reruns
+                union all select job_id, suspensions, suspensions from iii.steps
+            ) records (job_id, ended, runs) group by 1) e using (job_id)
+        where coalesce(real, 0) not between coalesce(ended, 0) and coalesce(recorded, 0)""",
     "a state update is missing or doubled": """
         select key, value, updates
         from (select * from iii.state where scope = 'count') s full join (
@@ -117,10 +137,14 @@ RULES = {
 }
 
 
-def check(db, acknowledged):
-    """What went wrong, as one line for each broken rule."""
+def check(db, acknowledged, runs):
+    """What went wrong, as one line for each broken rule. `runs` is where handlers counted theirs."""
     problems = []
     with db.connect(autocommit=True) as connection:
+        connection.execute("create temp table runs (job_id uuid)")
+        with connection.cursor().copy("copy runs from stdin") as copy:
+            for file in runs.iterdir():
+                copy.write(file.read_bytes())
         connection.execute(_VIEWS)
         (planned,) = connection.execute("select count(*) from plan").fetchone()
         if planned != acknowledged:

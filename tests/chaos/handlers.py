@@ -5,6 +5,7 @@ first. A payload is `{"n": its number in the plan, "g": its group, ...what else 
 """
 
 import asyncio
+import os
 import time
 import uuid
 
@@ -13,6 +14,22 @@ from iii_pgqueue import Reject, Snooze, current_job, register_worker
 iii = register_worker()
 INCREMENT = [{"type": "increment", "path": "n", "by": 1}]
 INSERT = "insert into effects values (%s)"
+STEP_INSERT = "insert into step_effects values (%s)"
+# Whatever kills the process, what it has appended here stays.
+RUNS = os.open(f"{os.environ['CHAOS_RUNS']}/{uuid.uuid4()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+
+@iii.around_job
+def count_run(job):
+    os.write(RUNS, f"{job.id}\n".encode())
+    yield
+
+
+def step(job, kind):
+    """Its effects commit with its record, so they come before any of the job's own."""
+    iii.enqueue("step_follow_up", None)
+    if kind == "insert":
+        job.connection.execute(STEP_INSERT, [job.id])
 
 
 def leave_trace():
@@ -22,6 +39,8 @@ def leave_trace():
 @iii.function("work")
 def work(order):
     job = current_job()
+    if "step" in order:
+        job.once("step", lambda: step(job, order["step"]))
     leave_trace()
     previous = iii.state.get("last", order["g"]) if "g" in order else None
     time.sleep(order.get("sleep", 0))
@@ -42,6 +61,8 @@ def work(order):
 @iii.function("work_async")
 async def work_async(order):
     job = current_job()
+    if "step" in order:
+        await job.once_async("step", lambda: step(job, order["step"]))
     leave_trace()
     previous = await iii.state.get_async("last", order["g"]) if "g" in order else None
     await asyncio.sleep(order.get("sleep", 0))
@@ -84,7 +105,7 @@ def mirror(key):
     iii.state.set("mirror", key, iii.state.get("count", key, lock=True))
 
 
-for name in ("follow_up", "obituary", "tick", "webhook"):
+for name in ("follow_up", "step_follow_up", "obituary", "tick", "webhook"):
     iii.function(name)(lambda _: leave_trace())
 
 iii.schedule("every second", "* * * * * *", "tick")

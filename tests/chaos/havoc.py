@@ -3,11 +3,14 @@
 import os
 import signal
 import threading
+import time
 from contextlib import suppress
 
 import psycopg
 
 LIVENESS = 2
+ROLE = "app"
+"""The workers' role. A superuser would have no connection limit."""
 FAULTS = {
     "kill_child": 4,
     "kill_worker": 3,
@@ -16,6 +19,9 @@ FAULTS = {
     "cut_connections": 4,
     "crash_server": 2,
     "deploy": 1,
+    "hold_keys": 1,
+    "limit_connections": 1,
+    "server_timeouts": 1,
 }
 """Each with its weight."""
 
@@ -27,6 +33,7 @@ class Havoc:
         self._workers = [self._start() for _ in range(3)]
         self._leaving = []
         self._thaws = {}
+        self._spells = []
 
     def kill_child(self):
         if child := self._a_child(self._a_worker()):
@@ -72,6 +79,44 @@ class Havoc:
         self._leaving.append(worker)
         self._replace(worker)
 
+    def hold_keys(self):
+        """An open transaction, such as an operator's, holds the counters that jobs update."""
+        self._for_a_while(self._hold, "select from iii.state where scope = 'count' for update")
+
+    def limit_connections(self):
+        """The workers get few more than their own threads need, and must all connect again."""
+        self.db.rows(f"alter role {ROLE} connection limit 18")
+        self.cut_connections()
+        self._for_a_while(self._undo, f"alter role {ROLE} connection limit -1")
+
+    def server_timeouts(self):
+        """The role gets a timeout for good, and a table is locked for longer, as by VACUUM FULL."""
+        self.db.rows(f"alter role {ROLE} reset all")
+        setting = self.random.choice(["lock_timeout = '100ms'", "statement_timeout = '1s'"])
+        self.db.rows(f"alter role {ROLE} set {setting}")
+        self.cut_connections()
+        table = self.random.choice(["_jobs", "_finished", "state"])
+        self._for_a_while(self._hold, f"lock iii.{table}")
+
+    def _for_a_while(self, spell, statement):
+        """It overlaps the faults that follow."""
+        thread = threading.Thread(target=spell, args=[statement, self.random.uniform(1.2, 2.5)])
+        thread.start()
+        self._spells.append(thread)
+
+    def _hold(self, statement, seconds):
+        # A crash of the server, or a deadlock, may end it early.
+        with suppress(psycopg.OperationalError), self.db.connect() as connection:
+            connection.execute(statement)
+            time.sleep(seconds)
+
+    def _undo(self, statement, seconds):
+        time.sleep(seconds)
+        while True:
+            with suppress(psycopg.OperationalError, psycopg.InternalError):  # down, or altered too
+                return self.db.rows(statement)
+            time.sleep(0.1)
+
     def tend(self):
         """Do what a container's runtime would. Only a first start may fail."""
         for worker in [each for each in self._workers if each.poll() is not None]:
@@ -80,7 +125,7 @@ class Havoc:
             self._replace(worker)
 
     def thaw(self):
-        for timer in self._thaws.values():
+        for timer in [*self._thaws.values(), *self._spells]:
             timer.join()
 
     def stop(self):

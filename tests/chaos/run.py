@@ -13,10 +13,12 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from random import Random, randrange
 
+from psycopg.conninfo import make_conninfo
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from chaos.checker import check
-from chaos.havoc import FAULTS, Havoc
+from chaos.havoc import FAULTS, ROLE, Havoc
 from chaos.workload import Workload
 from iii_pgqueue.devdb.cluster import Cluster
 from support import ROOT, Database, Project
@@ -38,11 +40,14 @@ def run(folder, jobs, faults, seed, sabotage=lambda db: None, patience=45):
     """Returns the problems that were found. The workers' logs are left in `folder`."""
     # A small WAL keeps the recovery from each crash short.
     settings = {"fsync": "on", "max_connections": 400, "max_wal_size": "64MB"}
-    with Cluster(settings) as server, _project(folder, server.url) as project:
+    settings["wal_level"] = "logical"
+    with Cluster(settings) as server, _project(folder, make_conninfo(server.url, user=ROLE)) as project:
         db = Database(server.url)
         workload = Workload(db, Random(seed))
         sabotage(db)
         project.env["PYTHONPATH"] = str(ROOT / "tests")
+        runs = Path(tempfile.mkdtemp(prefix="runs-", dir=folder))
+        project.env["CHAOS_RUNS"] = str(runs)
         havoc, share = Havoc(server, project, db, Random(seed)), -(-jobs // len(faults))
         _wait(havoc, 30, lambda: db.count("iii.workers") == 3)
 
@@ -60,8 +65,10 @@ def run(folder, jobs, faults, seed, sabotage=lambda db: None, patience=45):
         havoc.stop()
         outcomes = db.rows("select outcome, count(*) from iii.attempts group by 1 order by 2 desc")
         print(f"{db.count('iii.job_status')} jobs; attempts: {dict(outcomes)}")
+        reruns = db.rows("select cause, count(*) from iii.reruns group by 1 order by 2 desc")
+        print(f"reruns: {dict(reruns)}")
         print(f"{len(faults)} faults: {dict(Counter(faults))}")
-        return havoc.problems + check(db, workload.acknowledged)
+        return havoc.problems + check(db, workload.acknowledged, runs)
 
 
 @contextmanager

@@ -18,6 +18,9 @@ def remove_fencing(db):
         source = db.value("select pg_get_functiondef(%s::regproc)", routine)
         assert "raise exception" in source
         db.rows(source.replace("raise exception", "raise debug"))
+    # Nor is a rerun recorded.
+    db.rows("""create function hide() returns trigger language plpgsql as 'begin return null; end';
+               create trigger hide before insert on iii._reruns for each row execute function hide()""")
 
 
 def test_the_checker_fails_without_fencing(tmp_path):
@@ -25,3 +28,4 @@ def test_the_checker_fails_without_fencing(tmp_path):
     assert run(tmp_path, 3000, faults, 1) == []
     problems = run(tmp_path, 3000, faults, 1, remove_fencing, patience=2)
     assert any("a state write is missing or doubled" in problem for problem in problems)
+    assert any("more often than is recorded" in problem for problem in problems)

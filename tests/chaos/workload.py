@@ -4,6 +4,7 @@ import json
 
 import psycopg
 
+from chaos.havoc import ROLE
 from iii_pgqueue import register_worker
 from iii_pgqueue.db import jobs, queues
 from iii_pgqueue.db.drivers import Borrowed
@@ -28,12 +29,16 @@ QUEUES = {
 }
 _SHARES = {"standard": 45, "fair": 15, "fifo": 37, "held": 2, "limited": 1}
 _GROUPS = {"fifo": 200, "held": 20}
-_TABLES = """
+_TABLES = f"""
     create table overlooked (job_id uuid);
     create table effects (job_id uuid);
+    create table step_effects (job_id uuid);
     create table plan (
         id uuid primary key, n integer, payload jsonb, not_before timestamptz,
-        cancelled boolean default false)"""
+        cancelled boolean default false);
+    create role {ROLE} login in role pg_read_all_data, pg_write_all_data;
+    -- As for change data capture. A table with no replica identity then can't be changed.
+    create publication everything for all tables"""
 # Due jobs whose group is out of the line with no limit in force, and with nothing to bring it back.
 _OVERLOOKED = """
     insert into overlooked select id from iii._jobs j
@@ -131,6 +136,7 @@ class Workload:
             ("sleep", 0.05, random.uniform(0, 0.2)),
             ("follow", 0.1, True),
             ("insert", 0.05, True),
+            ("step", 0.04, random.choice(["enqueue", "insert"])),
             ("count", 0.03, random.randrange(100)),
             ("then", 0.1 if queue == "held" else 0.02, random.choice(["snooze", "fail", *odd])),
         ]:
