@@ -42,7 +42,8 @@ RULES = {
         select id, status, recorded, writes, children from planned
         left join (select job_id as id, count(*) as recorded from iii.steps
                    where name = 'step' group by 1) s using (id)
-        left join (select job_id as id, count(*) as writes from step_effects group by 1) e using (id)
+        left join (select job_id as id, count(*) as writes from step_effects
+                   group by 1) e using (id)
         left join (select parent_id as id, count(*) as children from jobs
                    where function_id = 'step_follow_up' group by 1) c using (id)
         where done and payload ? 'step' and recorded is null or children is distinct from recorded
@@ -138,7 +139,7 @@ RULES = {
 
 
 def check(db, acknowledged, runs):
-    """What went wrong, as one line for each broken rule. `runs` is where handlers counted theirs."""
+    """What went wrong, as one line for each broken rule. `runs` is the handlers' folder."""
     problems = []
     with db.connect(autocommit=True) as connection:
         connection.execute("create temp table runs (job_id uuid)")

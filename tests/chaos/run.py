@@ -41,7 +41,10 @@ def run(folder, jobs, faults, seed, sabotage=lambda db: None, patience=45):
     # A small WAL keeps the recovery from each crash short.
     settings = {"fsync": "on", "max_connections": 400, "max_wal_size": "64MB"}
     settings["wal_level"] = "logical"
-    with Cluster(settings) as server, _project(folder, make_conninfo(server.url, user=ROLE)) as project:
+    with (
+        Cluster(settings) as server,
+        _project(folder, make_conninfo(server.url, user=ROLE)) as project,
+    ):
         db = Database(server.url)
         workload = Workload(db, Random(seed))
         sabotage(db)

@@ -20,7 +20,8 @@ def remove_fencing(db):
         db.rows(source.replace("raise exception", "raise debug"))
     # Nor is a rerun recorded.
     db.rows("""create function hide() returns trigger language plpgsql as 'begin return null; end';
-               create trigger hide before insert on iii._reruns for each row execute function hide()""")
+               create trigger hide before insert on iii._reruns
+               for each row execute function hide()""")
 
 
 def test_the_checker_fails_without_fencing(tmp_path):

@@ -1,5 +1,6 @@
 """Guarantee 9: a stall says why, and stops no other queue."""
 
+import sys
 import threading
 import uuid
 from collections import Counter
@@ -437,3 +438,17 @@ def test_readyz_and_doctor_fail_when_a_supervised_workers_exchanges_do(project, 
     db.rows("update iii._workers set protocol = 1")
     assert fetch(port, "/readyz")[1].startswith("the database was migrated for another release")
     assert "it has protocol 1, and the database was migrated" in cli("doctor", status=1)
+
+
+def test_a_supervisor_reports_a_process_whose_handler_holds_the_gil(project, iii, db, cli):
+    project.write("""
+        import ctypes
+        iii.function("f")(lambda _: time.sleep(0.2) or ctypes.PyDLL(None).sleep(600))
+    """)
+    soon = "import iii_pgqueue.worker.status as s; s.UNRESPONSIVE_SECONDS = 1.5"
+    main = "from iii_pgqueue.cli import main; main(['worker', 'jobs'])"
+    worker = project.spawn([sys.executable, "-c", f"{soon}; {main}"])
+    receipt = iii.enqueue("f", None, queue="default")
+    eventually(lambda: "holds the GIL" in " ".join(cli("jobs", "show", receipt).split()))
+    assert "holds the GIL" in cli("doctor", status=1)
+    assert "a worker claims nothing" in worker.log.read_text()
