@@ -46,8 +46,10 @@ JOBS = """
 FINISHED = f"""
     insert into iii._finished (id, run_at, enqueued_at, started_at, finished_at, priority, attempt,
                                queue, function_id, status, worker, payload)
-    select id, t, t, t + '5 ms', t + '9 ms', 0, 1, queue, function_id, 'completed', 'w:1', payload
-    from {JOBS}"""
+    select id, due, due, t - ran, t, 0, 1, queue, function_id, 'completed', 'w:1', payload
+    -- Times that vary widely make the charts' histograms as large as real ones.
+    from {JOBS}, lateral (select 1.01 ^ (n %% 701) * interval '1 ms') r (ran),
+         lateral (select t - ran - 1.01 ^ (n %% 997) * interval '1 ms') d (due)"""
 WAITING = f"""
     insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id, payload)
     select id, t, t, 'ready', 0, queue, function_id, payload from {JOBS}"""
@@ -68,6 +70,11 @@ def load(connection, sizes):
     connection.execute(WAITING, {"count": sizes.waiting, "start": 600, "span": 600})
     connection.execute(DEAD, {"count": sizes.dead, "start": 7200, "span": 3000})
     connection.execute(REDRIVEN)
+    # Workers would have done this as the jobs ended.
+    began = time.perf_counter()
+    while connection.execute("select iii._count_attempts()").fetchone()[0]:
+        pass
+    print(f"Counting the history took {time.perf_counter() - began:.1f} s.", flush=True)
     connection.execute("vacuum analyze")
     connection.execute("checkpoint")
 

@@ -1,4 +1,4 @@
-"""The last hour as bars, which a template draws in SVG."""
+"""A period's figures as bars, which a template draws in SVG."""
 
 from __future__ import annotations
 
@@ -10,62 +10,50 @@ from typing import NamedTuple
 from iii_pgqueue.db.reports import Row
 from iii_pgqueue.operations.wording import duration
 
-MINUTES = 60
+PERIODS = {"hour": "minute", "day": "half hour", "week": "3 hours"}
+"""What one bar stands for in each."""
 
 
 class Bar(NamedTuple):
-    minute: int
+    step: int
     percent: float
     label: str
 
 
 class Chart(NamedTuple):
+    key: str
     title: str
     note: str
-    latest: str
+    total: str
+    """The figure for the whole period."""
     top: str
     bars: list[Bar]
 
 
-def charts(history: Row) -> list[Chart]:
-    finished: dict[int, float] = {}
-    waits: dict[int, float] = {}
-    for point in history["points"]:
-        minute = point["minute"]
-        finished[minute] = finished.get(minute, 0) + point["jobs"]
-        if point["wait_p95"] is not None:
-            waits[minute] = max(waits.get(minute, 0), point["wait_p95"])
-    estimated = any(point["estimated"] for point in history["points"])
-    several = len({point["queue"] for point in history["points"]}) > 1
-    start = datetime.fromisoformat(history["start"]).astimezone(UTC)
+def charts(history: Row, period: str) -> list[Chart]:
+    died = f", {history['total']['died']:,} fatal" if history["total"]["died"] else ""
+    count = "{:,.0f}".format
     return [
-        _chart(
-            "Throughput",
-            "jobs finished a minute" + (", estimated" if estimated else ""),
-            *(finished, "{:,.0f}".format, start),
-        ),
-        _chart(
-            "Waiting time",
-            "p95 from due to start, sampled" + (", slowest queue" if several else ""),
-            *(waits, duration, start),
-        ),
+        _chart(history, "completed", "Throughput", f"jobs completed each {PERIODS[period]}", count),
+        _chart(history, "failed", "Failures", f"attempts that failed{died}", count),
+        _chart(history, "wait_p95", "Waiting time", "p95 from due to start", duration),
+        _chart(history, "run_p95", "Run time", "p95 from start to end", duration),
     ]
 
 
-def _chart(
-    title: str, note: str, values: dict[int, float], spell: Callable[[float], str], start: datetime
-) -> Chart:
-    top = _round_up(max(values.values(), default=0))
-    bars = [
-        Bar(
-            minute,
-            round(max(100 * value / top, 1), 1),
-            f"{start + timedelta(minutes=minute):%H:%M %Z}: {spell(value)}",
-        )
-        for minute, value in values.items()
-    ]
-    latest = values.get(MINUTES - 1)
-    return Chart(title, note, "" if latest is None else spell(latest), spell(top), bars)
+def _chart(history: Row, key: str, title: str, note: str, spell: Callable[[float], str]) -> Chart:
+    points = [point for point in history["points"] if point[key]]
+    top = _round_up(max((point[key] for point in points), default=0))
+    start = datetime.fromisoformat(history["start"]).astimezone(UTC)
+    bars = []
+    for point in points:
+        began = start + timedelta(seconds=point["step"] * history["step"])
+        label = f"{began:%a %H:%M %Z}: {spell(point[key])}"
+        if key == "failed" and point["died"]:
+            label += f", {point['died']:,} fatal"
+        bars.append(Bar(point["step"], round(max(100 * point[key] / top, 1), 1), label))
+    total = history["total"][key]
+    return Chart(key, title, note, "" if total is None else spell(total), spell(top), bars)
 
 
 def _round_up(value: float) -> float:

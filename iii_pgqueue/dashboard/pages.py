@@ -9,7 +9,7 @@ from werkzeug import Response
 from werkzeug.exceptions import NotFound, abort
 from werkzeug.utils import redirect
 
-from iii_pgqueue.dashboard.charts import MINUTES, charts
+from iii_pgqueue.dashboard.charts import PERIODS, charts
 from iii_pgqueue.dashboard.request import RequestContext
 from iii_pgqueue.db import receipts
 from iii_pgqueue.db.reports import Row
@@ -73,8 +73,16 @@ def _overview(context: RequestContext, rows: list[Row], only: str | None) -> Con
         "queues": sorted(rows, key=lambda row: row["queue"] not in failing),
         "failures": failures,
         "troubles": {name: list(words.values()) for name, words in troubles.items() if words},
-        "charts": charts(context.read(context.reports.history, MINUTES, only)),
-    }
+    } | _charts(context, only)
+
+
+def _charts(context: RequestContext, queue: str | None) -> Context:
+    period = context.text("period") or "hour"
+    if period not in PERIODS:
+        raise InvalidInput("the period must be hour, day or week")
+    history = context.read(context.reports.history, period, queue)
+    shown = {"history": history, "charts": charts(history, period)}
+    return shown | {"period": period, "periods": PERIODS}
 
 
 def jobs(context: RequestContext) -> Context:

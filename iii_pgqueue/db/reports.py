@@ -68,8 +68,13 @@ class Reports:
     def subscriptions(self) -> list[Row]:
         return run(topics.listing(self._target))
 
-    def history(self, minutes: int, queue: str | None = None) -> Row:
-        return dict(self._ask("_report_history", minutes, queue))
+    def history(self, period: str, queue: str | None = None) -> Row:
+        """The last `hour`, `day` or `week`: its `total`, its `points` and a queue's `functions`."""
+        return dict(self._ask("_report_history", period, queue))
+
+    def totals(self) -> Row:
+        """Each function's `totals`, with histograms in milliseconds; each queue's last `minute`."""
+        return dict(self._ask("_report_totals"))
 
     def audit(self, limit: int, **wanted: str | int | None) -> Row:
         """`wanted` may have `actor`, `action`, `queue`, `job`, and a page's `next` as `before`."""

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
@@ -19,12 +24,20 @@ _BY_QUEUE = {
     "workers": "Live worker processes that serve the queue.",
     "held_groups": "FIFO groups that a dead job holds.",
     "unhandled_jobs": "Waiting jobs whose function no live worker of the queue has.",
-    "finished_per_second": "Jobs completed or cancelled, over the last minute. May be estimated.",
+    "finished_per_second": "Jobs completed, over the last minute.",
 }
+_COUNTERS = {
+    "completed": ("iii_jobs_completed", "Jobs that completed."),
+    "failed": ("iii_attempts_failed", "Attempts that failed, were rejected, timed out or crashed."),
+    "died": ("iii_jobs_died", "Jobs that went to the dead letters."),
+}
+_HISTOGRAMS = {"wait": "From when an attempt was due to its start.", "run": "An attempt's length."}
+# Times are stored rounded up to two digits, so only such bounds give exact counts.
+_BOUNDS_MS = (5, 25, 100, 250, 1000, 2500, 10_000, 30_000, 60_000, 300_000, 1_800_000, 3_600_000)
 
 
 class Metrics:
-    """Gauges of the whole database, which every worker reports alike."""
+    """Figures of the whole database, which every worker reports alike."""
 
     def __init__(self, reports: Reports | None, supervisor: str) -> None:
         self._reports = reports
@@ -36,7 +49,7 @@ class Metrics:
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         try:
             gauges = [] if self._reports is None else list(self._read(self._reports))
         except IIIError:
@@ -44,25 +57,24 @@ class Metrics:
         yield GaugeMetricFamily("iii_database_up", "1 if the database answered.", bool(gauges))
         yield from gauges
 
-    def _read(self, reports: Reports) -> Iterator[GaugeMetricFamily]:
+    def _read(self, reports: Reports) -> Iterator[Metric]:
         processes = reports.processes(self._supervisor)
         yield GaugeMetricFamily("iii_worker_processes", "This worker's live processes.", processes)
-        (queues, history), age = self._cache.get("", lambda: (reports.queues(), reports.history(1)))
+        (queues, totals), age = self._cache.get("", lambda: (reports.queues(), reports.totals()))
         yield GaugeMetricFamily("iii_reading_age_seconds", "The age of the queues' figures.", age)
 
         jobs = GaugeMetricFamily("iii_queue_jobs", "Jobs by status.", labels=["queue", "status"])
         wait = GaugeMetricFamily(
             "iii_queue_wait_seconds",
-            "From due to started, in a sample of the jobs completed in the last minute.",
+            "From due to started, of the attempts that ended in the last minute.",
             labels=["queue", "percentile"],
         )
         gauges = {
             name: GaugeMetricFamily(f"iii_queue_{name}", words, labels=["queue"])
             for name, words in _BY_QUEUE.items()
         }
-        points = {point["queue"]: point for point in history["points"]}
         for queue in queues:
-            name, point = queue["queue"], points.get(queue["queue"], {})
+            name, point = queue["queue"], totals["minute"].get(queue["queue"], {})
             for status in _STATUSES:
                 jobs.add_metric([name, status], queue[status])
             for percentile in ("50", "95"):
@@ -71,6 +83,28 @@ class Metrics:
             for key, value in _figures(queue, point).items():
                 gauges[key].add_metric([name], value)
         yield from (jobs, wait, *gauges.values())
+        yield from _by_function(totals["totals"])
+
+
+def _by_function(rows: list[Row]) -> Iterator[Metric]:
+    labels = ["queue", "function_id"]
+    for key, (name, words) in _COUNTERS.items():
+        counter = CounterMetricFamily(name, words, labels=labels)
+        for row in rows:
+            counter.add_metric([row[label] for label in labels], row[key])
+        yield counter
+    for key, words in _HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"iii_attempt_{key}_seconds", words, labels=labels)
+        for row in rows:
+            buckets = _buckets(row[f"{key}s"] or {})
+            histogram.add_metric([row[label] for label in labels], buckets, row[f"{key}_sum"])
+        yield histogram
+
+
+def _buckets(stored: dict[str, int]) -> list[tuple[str, float]]:
+    counts = [(int(ms), count) for ms, count in stored.items()]
+    within = [(str(top / 1000), sum(n for ms, n in counts if ms <= top)) for top in _BOUNDS_MS]
+    return [*within, ("+Inf", sum(stored.values()))]
 
 
 def _figures(queue: Row, point: Row) -> dict[str, float]:
@@ -81,5 +115,5 @@ def _figures(queue: Row, point: Row) -> dict[str, float]:
         "workers": queue["workers"],
         "held_groups": queue["held_groups"],
         "unhandled_jobs": sum(each["jobs"] for each in queue["unhandled"]),
-        "finished_per_second": point.get("jobs", 0) / 60,
+        "finished_per_second": point.get("completed", 0) / 60,
     }

@@ -5,11 +5,9 @@ import time
 from base64 import b64encode
 
 import pytest
-from operating import HOSTILE, add_history, fetch, forms, links, press, serve_dashboard, visitor
+from operating import HOSTILE, fetch, forms, links, press, serve_dashboard, visitor
 
 from iii_pgqueue.db.call import os_user
-from iii_pgqueue.db.pool import Pool
-from iii_pgqueue.db.reports import Reports
 from iii_pgqueue.operations.cache import Cache
 from support import eventually
 
@@ -139,19 +137,6 @@ def test_a_lost_database_is_told_without_its_password(tmp_path):
     assert response.status_code == 503
     assert "reach the database" in response.text
     assert "hunter2" not in response.text
-
-
-def test_charts_count_a_quiet_queue_and_estimate_a_busy_one(web, db):
-    db.declare(busy={})
-    add_history(db, 90, every="100 ms", ago="5 minutes 45 seconds")
-    assert "estimated" not in web.get("/").text
-    add_history(db, 20_000, "busy", every="0.05 ms", ago="2 minutes 45 seconds")
-    assert "estimated" in web.get("/").text
-
-    busy, quiet = Reports(Pool(db.url)).history(60)["points"]
-    assert (quiet["minute"], quiet["jobs"], quiet["wait_p95"]) == (54, 90, 2)
-    assert (busy["minute"], busy["estimated"]) == (57, True)
-    assert busy["jobs"] == pytest.approx(20_000, rel=0.01)
 
 
 def test_those_who_poll_share_a_costly_reading():

@@ -104,6 +104,8 @@ language sql as $$
     delete from iii._starts;
     delete from iii._schedules;
     delete from iii._subscriptions where unsubscribed_at is not null;
+    delete from iii._figures;
+    delete from iii._counted;
     delete from iii._audit;
     delete from iii.state;
     update iii.queues set paused = false, snoozed_until = null

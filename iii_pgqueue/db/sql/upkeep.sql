@@ -110,7 +110,7 @@ begin
     into more, reached using q, since, before, batch;
 end $$;
 
--- Deletes one small batch of whatever has been kept for long enough.
+-- Deletes one small batch of whatever has been kept for long enough, and is in the figures.
 create or replace function iii._purge(positions jsonb) returns text
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
 set enable_mergejoin = off set jit = off set lock_timeout = '1s' as $$
@@ -125,12 +125,15 @@ begin
     if not pg_try_advisory_xact_lock(iii._key('upkeep', '')) then
         return json_build_object('more', false, 'positions', positions);
     end if;
+    more := iii._count_attempts();
     -- Most queues have nothing to delete, and one statement finds those that do.
     for part in
         select name, relation, time_column, relation || ' ' || name as key, f.since, before
         from iii._queues_with_history config, lateral (values
             -- Hours, since a day's length depends on the session's time zone.
-            ('_finished', 'finished_at', moment - keep_completed_days * interval '24 hours'),
+            ('_finished', 'finished_at', case when keep_completed_days is not null then
+                least(moment - keep_completed_days * interval '24 hours',
+                      counted_until + interval '1 microsecond') end),
             ('_starts', 'at', moment - coalesce(iii._rate_span(rate_limit) * 2, '0')),
             ('_group_starts', 'at', moment - coalesce(iii._rate_span(group_rate_limit) * 2, '0')),
             ('_group_snoozes', 'until', moment)

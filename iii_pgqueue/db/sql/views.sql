@@ -91,7 +91,12 @@ from iii.queues,
 
 -- The queues whose rows upkeep looks after: those that were deleted too.
 create or replace view iii._queues_with_history as
-select name, keep_completed_days, rate_limit, group_rate_limit from iii.queues
-union all
-select name, keep_completed_days, null, null from iii._deleted_queues
-where name <> all (array(select name from iii.queues));
+select kept.*,
+       -- History that is older than any period when we first meet it is not worth counting.
+       coalesce((select until from iii._counted where queue = name),
+                date_bin('24 hours', statement_timestamp(), '2000-01-01 00:00+00') - interval '168 hours')
+           as counted_until
+from (select name, keep_completed_days, rate_limit, group_rate_limit from iii.queues
+      union all
+      select name, keep_completed_days, null, null from iii._deleted_queues
+      where name <> all (array(select name from iii.queues))) kept;
