@@ -70,7 +70,7 @@ def test_the_demo_runs():
 def test_the_sql_reference_names_real_columns(db):
     page = (ROOT / "docs" / "sql.md").read_text()
     relations = re.findall(r"^\| `(iii\.\w+)` \|.*\| (.*) \|$", page, re.MULTILINE)
-    assert len(relations) == 11
+    assert len(relations) == 14
     for relation, listed in relations:
         db.rows(f"select {', '.join(re.findall(r'`(.*?)`', listed))} from {relation}")
 

@@ -82,7 +82,7 @@ def test_every_public_relation_and_column_has_a_comment(db):
            where relnamespace = 'iii'::regnamespace and relkind in ('r', 'v')
              and relname !~ '^_|^alembic'"""
     )
-    assert len({row[0] for row in comments}) == 12
+    assert len({row[0] for row in comments}) == 14
     assert [row[:2] for row in comments if not all(row)] == []
 
 
