@@ -137,20 +137,6 @@ def dead(context: RequestContext) -> Context:
     return found | {"groups": groups}
 
 
-def confirm(context: RequestContext, action: str) -> Context:
-    given = context.filter(acting=True)
-    count, wanted = context.reports.dead_count(given)
-    groups = context.reports.dead_groups(given, 1)["groups"] if given["cause"] else []
-    return {
-        "action": action,
-        "count": count,
-        "until": wanted["until"],
-        "cause": groups[0]["error"] if groups else None,
-        "back": context.request.args.get("back", "dead"),
-        "back_url": context.back() if "back" in context.request.args else context.url("dead"),
-    }
-
-
 def workers(context: RequestContext) -> Context:
     rows = context.read(context.reports.workers)
     jobs: dict[int, list[Row]] = {row["id"]: [] for row in rows}

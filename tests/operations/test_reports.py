@@ -12,6 +12,7 @@ from iii_pgqueue.db.jobs import encode_filter
 from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.db.reports import Reports
 from iii_pgqueue.operations.failures import told_apart
+from support import eventually
 
 LONG = "HTTPSConnectionPool(host='api.example.com'): " + "Max retries exceeded with url " * 12
 
@@ -128,6 +129,16 @@ def test_status_says_which_queue_is_failing_and_why(cli, iii, db, kill):
 
     add_history(db, 4, "mail", ago="0 s")
     assert [each["queue"] for each in cli.json("status")["failing"]] == ["default"]
+
+
+def test_a_queue_that_keeps_no_history_is_not_failing_for_one_dead_job(reports, iii, db, kill):
+    db.declare(mail={"max_retries": 1, "keep_completed_days": 0})
+    kill("one bad address", queue="mail")
+    iii.function("send")(lambda _: None).enqueue_many(range(9), queue="mail")
+    iii.run(burst=True)
+    eventually(lambda: db.rows("select iii._count_attempts()") and db.count("iii._counted"))
+    db.rows("delete from iii._finished")  # as retention does
+    assert [(each["failed"], each["ended"]) for each in reports.failures()] == [(1, 10)]
 
 
 def test_one_action_is_one_entry_and_a_row_for_each_job(cli, reports, db, kill):

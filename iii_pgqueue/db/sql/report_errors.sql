@@ -10,7 +10,8 @@ declare
 begin
     return (
         with endings as (
-            select name as queue, e.* from iii.queues, lateral (
+            select name as queue, e.* from iii.queues
+            left join iii._counted counted on counted.queue = name and keep_completed_days = 0, lateral (
                 select id, function_id, finished_at as at, last_error, 'retrying' as status
                 from (select job_id, max(attempt) as attempt, max(finished_at) as finished_at
                       from (select job_id, attempt, finished_at from iii._failures
@@ -26,9 +27,16 @@ begin
                 -- Cancelled jobs count for nothing, and a million of them must not be walked.
                 select id, function_id, finished_at, null, status collate "default"
                 from (select id, function_id, finished_at, status from iii._finished
-                      where queue = name and finished_at > since
+                      where queue = name and finished_at > greatest(since, counted.until)
                       order by finished_at desc limit sample) f
-                where status = 'completed') e
+                where status = 'completed'
+                union all
+                -- Where no history is kept, each minute's completions are spread evenly over it.
+                select null, null, last - (last - began) * n / completed, null, 'completed'
+                from iii._figures, least(began + '1 minute', counted.until) last,
+                     generate_series(0, least(completed, sample) - 1) n
+                where counted.until is not null and queue = name and period = 'hour'
+                  and function_id = '' and began > since) e
         ), latest as (
             select * from (select *, row_number() over (partition by queue order by at desc) as place
                            from endings) ranked
