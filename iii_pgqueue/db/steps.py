@@ -50,6 +50,18 @@ class RecordedStep:
     """Whether `value` and `child` were left out, as they are when a job's steps are large."""
 
 
+class GroupWait(NamedTuple):
+    """A job at the front of its FIFO group awaits one in a group whose front job is suspended."""
+
+    job: str
+    awaited: str
+    """Its child, or a deeper descendant."""
+    queue: str
+    group: str
+    front: str
+    """It may be `awaited` itself."""
+
+
 class StepCommit(NamedTuple):
     """Steps of one attempt, and the effects that commit with them."""
 
@@ -148,6 +160,10 @@ def answer_wait(
 ) -> Op[str | None]:
     """Signal one `wait_for`, and no later one. The answer is `sent`, `late` or `duplicate`."""
     return target.call(Call("_answer_wait", receipt, name, str(occurrence), data, actor))
+
+
+def waits_between_groups(target: Executor) -> Op[list[GroupWait]]:
+    return list(map(GroupWait._make, (yield from ask(target, "_waits_between_groups"))))
 
 
 def _parse(rows: list[dict[str, Any]]) -> list[RecordedStep]:

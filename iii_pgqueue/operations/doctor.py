@@ -15,6 +15,7 @@ from iii_pgqueue.db import migrate, stalls
 from iii_pgqueue.db.connection import Connection
 from iii_pgqueue.db.reports import Reports, Row
 from iii_pgqueue.errors import IIIError
+from iii_pgqueue.operations.circles import circle_troubles
 from iii_pgqueue.operations.explain import alike, queue_troubles, trouble_words, workers_words
 from iii_pgqueue.operations.failures import failure_rate, is_failing, told_apart
 from iii_pgqueue.operations.triggers import schedule_troubles, topic_troubles
@@ -78,6 +79,7 @@ def examine(url: str, config: ConfigSource) -> Iterator[Finding]:
         yield from _reported(run(stalls.troubles(connection)))
         for check, troubles, fine in (
             ("schedules", schedule_troubles(connection), "none is failing or late"),
+            ("workflows", circle_troubles(connection), "no jobs wait for each other in a circle"),
             ("topics", topic_troubles(connection), "every subscriber has a worker"),
         ):
             yield from _or_fine(check, (Finding(check, *each) for each in troubles), fine)
