@@ -18,7 +18,7 @@ from iii_pgqueue.attempt.job import Job
 from iii_pgqueue.attempt.registry import Registry
 from iii_pgqueue.attempt.steps import steps_of
 from iii_pgqueue.attempt.triggered import RECEIPT_KEY, passes_condition, replace_inherited_receipt
-from iii_pgqueue.attempt.waits import Suspended, require_wait_reached, waits_of
+from iii_pgqueue.attempt.waits import Suspended, released_if_refused, require_wait_reached, waits_of
 from iii_pgqueue.db.attempts import Failure
 from iii_pgqueue.errors import InvalidInput, WorkflowError
 from iii_pgqueue.sync_async import Invoke, Op, run_async
@@ -60,7 +60,11 @@ def _body(attempt: Attempt, registry: Registry) -> Op[None]:
             attempt.state = "ended"
             return
         attempt.state = "returned"
-        yield from attempt.transaction.commit(attempt.ending_call())
+        if suspension is None:
+            yield from attempt.transaction.commit(attempt.ending_call())
+        else:
+            with released_if_refused(attempt):
+                yield from attempt.transaction.commit(attempt.ending_call())
         attempt.state = "recorded"
     finally:
         if attempt.state == "running":

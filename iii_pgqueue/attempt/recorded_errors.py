@@ -24,7 +24,7 @@ def summarize(error: BaseException, named: bool = True) -> str:
     return codec.storable(text, _SUMMARY_LENGTH)
 
 
-def record(error: Exception) -> dict[str, Any]:
+def record(error: BaseException) -> dict[str, Any]:
     kind, arguments = type(error), list(error.args)
     return {
         "class": [kind.__module__, kind.__qualname__],

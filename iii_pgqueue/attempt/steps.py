@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -22,9 +23,11 @@ from iii_pgqueue.db import steps as db
 from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.db.steps import Kind, RecordedStep, StepId
 from iii_pgqueue.errors import DatabaseUnavailable, Revoked, Snooze, WorkflowError
-from iii_pgqueue.sync_async import Invoke, Op, in_event_loop, tick
+from iii_pgqueue.sync_async import Invoke, Op, Sleep, in_event_loop, tick
 
 _REPEATABLE = ("sleep", "wait_for")
+_CANCELLED_AFTER = "cancelled_after"
+"""In a recorded error: how many seconds after its run's first step it was cancelled."""
 _lock = threading.Lock()
 
 
@@ -57,6 +60,7 @@ class Steps:
     attempt: Attempt
     waits: Any = None
     """Its `Waits`, made on first use."""
+    began: float = field(default_factory=time.monotonic)
     recorded: dict[StepId, RecordedStep] | None = None
     running: list[Running] = field(default_factory=list)
     failed: list[Failed] = field(default_factory=list)
@@ -139,6 +143,10 @@ class Steps:
         id, recorded = yield from self.reach(name, "once")
         if recorded is not None:
             if recorded.error is not None:
+                # Whatever cancelled it, such as a timeout around it, must be let do so again: only
+                # that gives the handler the error that it got the first time.
+                if (seconds := recorded.error.get(_CANCELLED_AFTER)) is not None:
+                    yield Sleep(seconds + 1)
                 raise recorded_errors.rebuild(recorded.error)
             return codec.decode(recorded.value)
 
@@ -151,9 +159,11 @@ class Steps:
         token = running_step.set(step)
         try:
             text = yield from self._run(step, function, seen)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             if not (attempt.revoked or attempt.halt) and not isinstance(error, _NOT_THE_STEPS):
                 failure = recorded_errors.record(error)
+                if isinstance(error, asyncio.CancelledError):
+                    failure[_CANCELLED_AFTER] = time.monotonic() - self.began
                 self.note_failure(lambda to: db.add_failure(to, attempt.id, name, failure))
             raise
         finally:
@@ -185,6 +195,7 @@ class Steps:
         attempt.check()
         has_effects = self._has_effects(step, before, after)
         point = self._require_alone(step, point) if has_effects else None
+        seen = [each for each in seen if each in self.failed]  # a sibling may have recorded some
         records = self.take_failures(seen)
         db.add_value(records, attempt.id, step.name, text)
         try:

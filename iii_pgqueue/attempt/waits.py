@@ -7,16 +7,17 @@ from the top.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt import pending
 from iii_pgqueue.attempt.attempt import Attempt
-from iii_pgqueue.attempt.handler import ChildCall
+from iii_pgqueue.attempt.handler import ChildCall, Handler
 from iii_pgqueue.attempt.pending import UndoPoint
 from iii_pgqueue.attempt.steps import Steps, child_task_made_at, running_step, steps_of, who_runs
 from iii_pgqueue.db import effects as db_effects
@@ -25,7 +26,14 @@ from iii_pgqueue.db.attempts import Failure
 from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.db.enqueue import NewJob
 from iii_pgqueue.db.steps import Child, Kind, RecordedStep, StepId
-from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed, WaitTimeout, WorkflowError
+from iii_pgqueue.errors import (
+    IIIError,
+    InvalidInput,
+    JobFailed,
+    Revoked,
+    WaitTimeout,
+    WorkflowError,
+)
 from iii_pgqueue.sync_async import Await, Op, Sleep
 
 MAX_CHILDREN = 1_000_000
@@ -66,9 +74,10 @@ class Waits:
             id, step = yield from self._reach(name, "wait_for")
             if step is None or not step.over:
                 records = self._new_records(id, step, "wait_for", timeout)
-                step = yield from attempt.retry(
-                    lambda: db.take_signal(attempt.context, attempt.attempt_id, id, records)
-                )
+                with released_if_refused(attempt):
+                    step = yield from attempt.retry(
+                        lambda: db.take_signal(attempt.context, attempt.attempt_id, id, records)
+                    )
                 (yield from self._steps.load())[id] = step
                 # Under `drain`, that call may have run in the job's transaction.
                 if attempt.context.caller is not None:
@@ -104,12 +113,11 @@ class Waits:
                 yield from self._require_nothing_pending(name)  # reading them may have had effects
                 yield from self._start_children(id, "gather", children)
                 return []
-            results = yield from self._read_results(step)
-        failures = [each for each in results if type(each) is JobFailed]
+            results, failures = yield from self._read_results(step, return_exceptions)
         if failures:
-            self._note_failure(step, len(failures))
+            self._note_failure(step, failures)
             if not return_exceptions:
-                self._raise(failures[0])
+                self._raise(results[-1])
         return results
 
     def conclude(self, error: BaseException | None) -> Op[Failure | None]:
@@ -126,9 +134,10 @@ class Waits:
         yield from pending.undo(attempt, suspension.undo)
         chunks = _chunks(attempt.id, suspension)
         last = next(chunks)
-        for following in chunks:
-            yield from db_effects.apply(attempt, last)
-            last = following
+        with released_if_refused(attempt):
+            for following in chunks:
+                yield from db_effects.apply(attempt, last)
+                last = following
         if attempt.effects is not None:
             last.extend(attempt.effects)
         attempt.effects = last
@@ -176,9 +185,10 @@ class Waits:
 
     def _let_steps_end(self) -> Op[None]:
         while running := list(self._steps.running):
-            ended = running[0].ended = running[0].ended or Future()
-            if not ended.running() and not ended.done():
+            if (ended := running[0].ended) is None:
+                ended = Future()
                 ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+                running[0].ended = ended
             if running[0] in self._steps.running:
                 yield Await(ended)
         self._attempt.check()
@@ -211,6 +221,12 @@ class Waits:
     def _children_of(self, calls: Iterable[ChildCall[Any]], caller: str) -> list[NewJob]:
         if isinstance(calls, str | bytes | Mapping) or not isinstance(calls, Iterable):
             self._steps.mistake(f"{caller} takes calls from `bind`, not {type(calls).__name__}")
+        too_many = (
+            f"{caller} takes {MAX_CHILDREN:,} calls and 256 MiB at most: give each child a range "
+            "of the work, or gather in several steps"
+        )
+        if isinstance(calls, Sized) and len(calls) > MAX_CHILDREN:
+            self._steps.mistake(too_many)
         children: list[NewJob] = []
         size, parent, kind = 0, self._attempt.id, None
         for call in calls:
@@ -224,10 +240,7 @@ class Waits:
             children.append(NewJob(kind, *child[1:]))
             size += len(child.payload) + len(child.metadata)
             if len(children) > MAX_CHILDREN or size > MAX_GATHER_BYTES:
-                self._steps.mistake(
-                    f"{caller} takes {MAX_CHILDREN:,} calls and 256 MiB at most: give each child a "
-                    "range of the work, or gather in several steps"
-                )
+                self._steps.mistake(too_many)
         return children
 
     def _start_children(self, id: StepId, kind: Kind, children: list[NewJob]) -> Op[None]:
@@ -240,33 +253,31 @@ class Waits:
         recorded = RecordedStep(id, kind, True, None, None, False, 0, None, False)
         (yield from self._steps.load())[id] = recorded
 
-    def _read_results(self, step: RecordedStep) -> Op[list[Any]]:
+    def _read_results(self, step: RecordedStep, past_failure: bool) -> Op[tuple[list[Any], int]]:
+        """The results, up to the first failure unless `past_failure`, and how many failed."""
         attempt = self._attempt
         results: list[Any] = []
         handlers = attempt.context.registry.handlers
-        size = 0
-        while len(results) < (step.total or 0):
-            page = yield from attempt.retry(
-                lambda: db.read_children(attempt.context, attempt.id, step.id.name, len(results))
-            )
+        size = read = failures = 0
+        while read < (step.total or 0):
+            read_page = partial(db.read_children, attempt.context, attempt.id, step.id.name, read)
+            page = yield from attempt.retry(read_page)
             if not page:
                 self._steps.mistake(f"the records of the children of {step.id.name!r} were deleted")
+            read += len(page)
             for child in page:
                 if child.status is None:  # it was redriven
                     yield from self._suspend(step.id, Effects())
-                size += len(child.result or "")
-                if child.status != "completed":
-                    results.append(_failure_of(child))
-                    continue
-                handler, value = handlers.get(child.function_id), codec.decode(child.result)
-                rebuild = handler and handler.rebuild_result
-                results.append(rebuild(value) if rebuild else value)
+                if past_failure or not failures:
+                    size += len(child.result or child.error or "")
+                    results.append(_outcome_of(child, handlers.get(child.function_id)))
+                failures += child.status != "completed"
             if size > MAX_GATHER_BYTES:
                 self._steps.mistake(
                     f"the results of {step.id.name!r} are over 256 MiB: have the children store "
                     "them, and return a key"
                 )
-        return results
+        return results, failures
 
     def _note_failure(self, step: RecordedStep, failed_children: int) -> None:
         if not step.final:
@@ -299,6 +310,19 @@ def waits_of(attempt: Attempt) -> Waits:
     return waits
 
 
+@contextmanager
+def released_if_refused(attempt: Attempt) -> Iterator[None]:
+    """The database refuses a wait's record if the claim is lost, or a failed child was redriven.
+
+    Neither is the handler's fault, and it must not go on as if the wait had failed.
+    """
+    try:
+        yield
+    except Revoked as error:
+        attempt.give_up("released", str(error))
+        raise
+
+
 def require_wait_reached(attempt: Attempt) -> None:
     """A handler that returns must have passed the wait that it was woken from."""
     woke_from = attempt.claimed.details().get("wait_step")
@@ -314,6 +338,13 @@ def require_wait_reached(attempt: Attempt) -> None:
 
 def _failure_of(child: Child) -> JobFailed:
     return JobFailed(child.id, child.status or "", child.error)
+
+
+def _outcome_of(child: Child, handler: Handler | None) -> Any:
+    if child.status != "completed":
+        return _failure_of(child)
+    value, rebuild = codec.decode(child.result), handler and handler.rebuild_result
+    return rebuild(value) if rebuild else value
 
 
 def _is_only_suspension(error: BaseException) -> bool:

@@ -37,15 +37,22 @@ create or replace function iii._cancel_jobs(
     ids uuid[], even_running boolean, out cancelled uuid[], out descendants integer
 )
 language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+    left_running uuid[] := '{}';
+    children uuid[];
 begin
     cancelled := iii._cancel_each(ids, even_running);
     descendants := 0;
     ids := cancelled;
     -- A level at a time, since a child may suspend with children of its own until we have it.
-    loop
-        ids := array(select child_id from iii._children where job_id = any (ids) and status is null);
-        exit when ids = '{}';
-        descendants := descendants + cardinality(iii._cancel_each(ids, even_running));
+    -- One that is left running keeps its children, or it would wake to their failure and compensate.
+    while ids <> '{}' loop
+        children := left_running || array(
+            select child_id from iii._children where job_id = any (ids) and status is null);
+        exit when children = '{}';
+        ids := iii._cancel_each(children, even_running);
+        descendants := descendants + cardinality(ids);
+        left_running := array(select unnest(children) except select unnest(ids));
     end loop;
 end $$;
 
@@ -73,18 +80,21 @@ language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     matched constant uuid[] := array(select id from iii._matching(filter) where source = 'dead');
     ids uuid[];
+    refused uuid;
 begin
     if action <> 'redrive' then
         return matched;
     end if;
-    ids := array(select id from unnest(matched) id
-                 where (select final from iii._children where child_id = id) is not true);
-    if ids = '{}' and matched <> '{}' and filter ? 'ids' then
+    -- Locked, since a parent may be making them final just now. See _make_failures_final.
+    select coalesce(array_agg(id) filter (where not final), '{}'), (array_agg(id))[1]
+    into ids, refused
+    from (select id, final from iii.dead_letters where id = any (matched) order by id for update) locked;
+    if ids = '{}' and refused is not null and filter ? 'ids' then
         raise exception using errcode = 'II001', message = format(
             'job %s can''t be redriven, since its parent has gone on past its failure; discard it',
-            matched[1]);
+            refused);
     end if;
-    return ids || iii._awaited_descendants(ids, 'dead');
+    return ids || iii._awaited_descendants(ids, '{dead}');
 end $$;
 
 -- Moves the dead letters that match a filter back among the live jobs, and returns their ids. A
@@ -101,7 +111,7 @@ begin
     end if;
     ids := iii._dead_to_restore(filter, action);
     with taken as (
-        delete from iii.dead_letters where id = any (ids)
+        delete from iii.dead_letters where id = any (ids) and not (final and action = 'redrive')
         returning *
     ), logged as (
         insert into iii._audit (actor, action, queue, job_id, detail)

@@ -77,7 +77,7 @@ begin
         'signals', array(select to_json(s) from (
             select name, sent_at from iii._signals
             where job_id = job and not taken order by sent_at desc limit 100) s order by sent_at),
-        'final', exists (select from iii._children where child_id = job and final),
+        'final', exists (select from iii.dead_letters where id = job and final),
         'audit', array(select to_json(a) from (
             select at, actor, role, action from iii._audit
             where job_id = job order by at desc limit 100) a order by at),

@@ -19,7 +19,8 @@ begin
     from jsonb_array_elements(steps) s, lateral (select (s -> 'total')::integer) t (total);
 end $$;
 
--- The handler has gone on past these failed waits, so they can no longer turn out otherwise.
+-- The handler has gone on past these failed waits, so they can no longer turn out otherwise: nor can
+-- the jobs that their children died of.
 create or replace function iii._make_failures_final(steps jsonb) returns void
 language plpgsql as $$
 declare
@@ -27,6 +28,12 @@ declare
     failed uuid[];
 begin
     for s in select jsonb_array_elements(steps) loop
+        -- The dead letters first, since a redrive locks in that order.
+        failed := array(select child_id from iii._children
+                        where job_id = (s ->> 'job')::uuid and step = s ->> 'name' and status <> 'completed');
+        perform from iii.dead_letters
+        where id = any (failed || iii._awaited_descendants(failed, '{dead, cancelled}'))
+        order by id for update;
         update iii._steps set final = true
         where job_id = (s ->> 'job')::uuid and name = s ->> 'name'
           and occurrence = (s -> 'occurrence')::integer;
@@ -39,7 +46,8 @@ begin
             raise exception using errcode = 'II002',
                 message = 'a child was redriven after the handler had seen it fail';
         end if;
-        update iii.dead_letters set holds_group = false where id = any (failed) and holds_group;
+        update iii.dead_letters set final = true, holds_group = false
+        where id = any (failed || iii._awaited_descendants(failed, '{dead, cancelled}'));
     end loop;
 end $$;
 
@@ -90,9 +98,11 @@ begin
                            coalesce(started_at, finished_at) as at, value::text,
                            (select iii._child_json(c) from iii._children c
                             where kind = 'call' and c.job_id = job and step = name limit 1) as child
-                    from iii._steps
-                    where job_id = job
-                      and (only_name is null or name = only_name and occurrence = only_occurrence)
+                    -- Two searches, since one plan for both would read every step to find one.
+                    from (select * from iii._steps where job_id = job and only_name is null
+                          union all
+                          select * from iii._steps
+                          where job_id = job and name = only_name and occurrence = only_occurrence) wanted
                    ) steps) sized
         order by at, name, occurrence));
 end $$;

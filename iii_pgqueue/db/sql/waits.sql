@@ -44,12 +44,21 @@ declare
     job constant uuid := children ->> 'job';
     ids constant uuid[] := string_to_array(children ->> 'ids', ',');
     q constant text := (select queue from iii._jobs where id = job);
+    any_in_fifo boolean;
     stuck record;
 begin
-    insert into iii._children (child_id, job_id, position, step, job_queue, function_id)
-    select child, job, (children -> 'first')::integer + n - 1, children ->> 'step', q,
-           (select function_id from iii._jobs where id = child)
-    from unnest(ids) with ordinality u (child, n);
+    with added as materialized (
+        select c.*, n from unnest(ids) with ordinality u (child, n), lateral (
+            select id, queue, function_id from iii._jobs where id = child offset 0) c
+    ), noted as (
+        insert into iii._children (child_id, job_id, position, step, job_queue, function_id)
+        select id, job, (children -> 'first')::integer + n - 1, children ->> 'step', q, function_id
+        from added)
+    select bool_or((select type = 'fifo' from iii.queues where name = queue)) into any_in_fifo
+    from (select distinct queue from added) queues;
+    if not any_in_fifo then
+        return;  -- the walk below is as long as the workflow is deep
+    end if;
 
     with recursive ancestors (id) as (
         select job
@@ -148,8 +157,9 @@ begin
             select ctid from iii._wait_checks where queue = q and at >= since order by at limit 2000))
         returning *
     ), sums as materialized (
-        select *, (select ctid from iii._steps s where s.job_id = g.job_id and name = step
-                     and occurrence = 1 for update skip locked) as row_id
+        -- Not by ctid: the version that gets locked may be newer than this statement can see.
+        select *, (select true from iii._steps s where s.job_id = g.job_id and name = step
+                     and occurrence = 1 for update skip locked) as locked
         from (select job_id, step, sum(completed) as completed, sum(dead) as dead,
                      sum(cancelled) as cancelled
               from taken where step is not null group by 1, 2) g
@@ -157,7 +167,7 @@ begin
         -- Whoever has the step's row locked may be waiting for this queue's lock.
         insert into iii._wait_checks (queue, job_id, step, completed, dead, cancelled)
         select q, job_id, step, completed, dead, cancelled from sums
-        where row_id is null
+        where locked is null
           and (select 1 from iii._steps s where s.job_id = sums.job_id and name = step limit 1) = 1
     ), counted as (
         update iii._steps s
@@ -166,7 +176,7 @@ begin
             finished_at = case when s.completed + s.dead + s.cancelled
                                     + sums.completed + sums.dead + sums.cancelled >= total
                                then clock_timestamp() end
-        from sums where s.ctid = row_id
+        from sums where locked and s.job_id = sums.job_id and s.name = sums.step and s.occurrence = 1
     )
     select array_agg(job_id), case when count(*) = 2000 then max(at) end into ids, resume from taken;
     woken := iii._wake(q, ids);
@@ -257,15 +267,15 @@ end $$;
 comment on function iii.signal is
     'Sends a signal to a job, in the current transaction. False if it has completed or was cancelled.';
 
--- The jobs that these await and that stand as `wanted` (null: not ended), at any depth.
-create or replace function iii._awaited_descendants(ids uuid[], wanted text) returns uuid[]
+-- The jobs that these await and that have ended as `wanted`, at any depth.
+create or replace function iii._awaited_descendants(ids uuid[], wanted text[]) returns uuid[]
 language plpgsql as $$
 declare
     descendants uuid[] := '{}';
 begin
     loop
         ids := array(select child_id from iii._children
-                     where job_id = any (ids) and status is not distinct from wanted and not final);
+                     where job_id = any (ids) and status = any (wanted) and not final);
         exit when ids = '{}';
         descendants := descendants || ids;
     end loop;
