@@ -53,6 +53,8 @@ recorded  the database has that outcome
 
 _BUFFER_BYTES = 4 * 2**20
 _MOST_NOTED = 10
+# Well within the shortest time after which a silent worker loses its claims.
+_FRESH_SECONDS = 0.2
 _REASONS = {
     "timed_out": "the attempt timed out",
     "cancelled": "the job was cancelled",
@@ -372,7 +374,8 @@ class Attempt:
         if buffer is not None:
             sent = Effects()
             sent.writes, sent.jobs, sent.size = buffer.writes, buffer.jobs, buffer.size
-        yield from begin(attempts.begin_call(self.attempt_id, sent))
+        fresh = time.monotonic() < self.claim.received + _FRESH_SECONDS
+        yield from begin(attempts.begin_call(self.attempt_id, sent, fresh))
         if buffer is not None:
             self.note_sent(*describe(sent, _MOST_NOTED))
             buffer.writes, buffer.jobs = {}, []

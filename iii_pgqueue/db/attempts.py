@@ -61,9 +61,10 @@ class RetryOptions(TypedDict, total=False):
     on_dead: tuple[str, str]
 
 
-def begin_call(attempt: AttemptId, effects: Effects | None) -> Call:
+def begin_call(attempt: AttemptId, effects: Effects | None, fresh: bool) -> Call:
     """The first statement of a job's own transaction. It brings what was buffered so far."""
-    return Call("_begin_attempt", attempt.worker, attempt.job, db_effects.encode(effects))
+    buffered = db_effects.encode(effects)
+    return Call("_begin_attempt", attempt.worker, attempt.job, buffered, str(fresh))
 
 
 def transaction_effects_call() -> Call:

@@ -5,12 +5,14 @@ Threads: any handler may ask. The batcher's own thread sends whatever has queued
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
-from iii_pgqueue.sync_async import Await, Op, StallsLoop, run
+from iii_pgqueue.sync_async import Op, in_event_loop, run
 from iii_pgqueue.worker.service import Service
 
 Request = TypeVar("Request")
@@ -20,38 +22,85 @@ _MOST_REQUESTS = 200
 _MOST_BYTES = 8 * 2**20
 
 
+class _Asking:
+    """One request, and the wait for its answer. A `Future` would cost more than all the rest."""
+
+    __slots__ = ("answer", "batcher", "error", "request", "size", "wake")
+    answer: Any
+    error: Exception | None
+    wake: Any
+    """A lock for a thread to wait on, or a future for a task."""
+
+    def __init__(self, batcher: Batcher[Any, Any], request: Any, size: int) -> None:
+        self.batcher, self.request, self.size = batcher, request, size
+
+    def run(self) -> None:
+        # The batcher's thread may need a connection that a task of the stopped loop holds.
+        if in_event_loop():
+            return self.batcher.answer([self])
+        self.wake = threading.Lock()
+        self.wake.acquire()
+        self.batcher.add(self)
+        self.wake.acquire()
+        return None
+
+    def run_async(self) -> Awaitable[None]:
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.wake = future
+        self.batcher.add(self)
+        return future
+
+
 class Batcher(Generic[Request, Answer]):
     def __init__(self, duty: str, send: Callable[[list[Request]], Op[Sequence[Answer]]]) -> None:
         """`send` answers each of the requests. If it raises, each of them gets the error."""
         self._send = send
-        self._waiting: deque[tuple[Request, int, Future[Answer]]] = deque()
+        self._waiting: deque[_Asking] = deque()
         self.service = Service(duty, self._run_once)
 
     def ask(self, request: Request, size: int = 0) -> Op[Answer]:
-        if self.service.closed or (yield StallsLoop()):
+        if self.service.closed:
             return (yield from self._send([request]))[0]
-        future = Future[Answer]()
-        self._waiting.append((request, size, future))
+        asking = _Asking(self, request, size)
+        yield asking
+        if asking.error is not None:
+            raise asking.error
+        return asking.answer  # type: ignore[no-any-return]
+
+    def add(self, asking: _Asking) -> None:
+        self._waiting.append(asking)
         self.service.wake()
-        answer: Answer = yield Await(future)
-        return answer
+
+    def answer(self, batch: list[_Asking]) -> None:
+        answers: Sequence[Any]
+        try:
+            answers, error = run(self._send([each.request for each in batch])), None
+        except Exception as raised:
+            answers, error = [None] * len(batch), raised
+        for asking, answer in zip(batch, answers, strict=True):
+            asking.answer, asking.error = answer, error
 
     def _run_once(self) -> float | None:
-        requests: list[Request] = []
-        futures: list[Future[Answer]] = []
-        total = 0
-        while self._waiting and len(requests) < _MOST_REQUESTS and total < _MOST_BYTES:
-            request, size, future = self._waiting.popleft()
-            if future.set_running_or_notify_cancel():
-                requests.append(request)
-                futures.append(future)
-                total += size
-        try:
-            answers = run(self._send(requests)) if requests else ()
-        except Exception as error:
-            for future in futures:
-                future.set_exception(error)
-        else:
-            for future, answer in zip(futures, answers, strict=True):
-                future.set_result(answer)
+        batch: list[_Asking] = []
+        size = 0
+        while self._waiting and len(batch) < _MOST_REQUESTS and size < _MOST_BYTES:
+            batch.append(self._waiting.popleft())
+            size += batch[-1].size
+        if batch:
+            self.answer(batch)
+        tasks: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        for asking in batch:
+            if isinstance(asking.wake, asyncio.Future):
+                tasks.setdefault(asking.wake.get_loop(), []).append(asking.wake)
+            else:
+                asking.wake.release()
+        for loop, futures in tasks.items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_wake_tasks, futures)
         return 0 if self._waiting else None
+
+
+def _wake_tasks(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -43,6 +43,7 @@ _WAIT_MS, _BRIEF_WAIT_MS = 1000, 50
 # Of the job's own run time, so that lingering costs no queue more than this.
 _LINGER_SHARE = 0.03
 _LINGER_SECONDS = 0.003
+_RECORDED_LINGER_SHARE, _RECORDED_ENOUGH = 0.5, 0.5
 
 log = logging.getLogger("iii_pgqueue.worker")
 
@@ -131,7 +132,7 @@ class Loop:
         queues = self._queues.values()
         room = self._room(now)
         wait = min([self._refresh_at, *(0 if q.more and room else q.due for q in queues)]) - now
-        if wait > 0 and not self._ended and self._inbox.empty():
+        if waited := wait > 0 and not self._ended and self._inbox.empty():
             self.listener.update(
                 self.member.id,
                 (queue.name for queue in queues if queue.idle and room),
@@ -143,23 +144,32 @@ class Loop:
                 self._receive(self._inbox.get(timeout=wait))
             except Empty:
                 return
-            if self._ended:
-                self._linger(self._ended[0])
         for _ in range(self._inbox.qsize()):
             item = self._inbox.get_nowait()
             if type(item) is Attempt:
                 self._ended.append(item)
             else:
                 self._receive(item)
+        if self._ended and len(self._ended) < len(self._held):
+            self._linger(self._ended[0], waited)
 
-    def _linger(self, first: Attempt) -> None:
-        """Give other attempts a moment to end too, since exchanges on a queue take turns."""
-        now = time.monotonic()
-        until = now + min((now - first.claim.received) * _LINGER_SHARE, _LINGER_SECONDS)
+    def _linger(self, first: Attempt, alone: bool) -> None:
+        """Give other attempts a moment to end too, since exchanges on a queue take turns.
+
+        `alone` says that none was waiting when the last exchange came back.
+        """
+        now, enough, share = time.monotonic(), len(self._held), _LINGER_SHARE * alone
+        if first.state == "recorded":
+            # It has committed by itself, so only its slot waits. Such jobs end one by one, and an
+            # exchange for each would cost the server more than they do.
+            enough, share = math.ceil(enough * _RECORDED_ENOUGH), _RECORDED_LINGER_SHARE
+        until = now + min((now - first.claim.received) * share, _LINGER_SECONDS)
         with suppress(Empty):
-            while len(self._ended) + self._inbox.qsize() < len(self._held) and now < until:
+            while len(self._ended) < enough and now < until:
                 self._receive(self._inbox.get(timeout=until - now))
                 now = time.monotonic()
+        for _ in range(self._inbox.qsize()):
+            self._receive(self._inbox.get_nowait())
 
     def _receive(self, item: Attempt | str) -> None:
         if isinstance(item, Attempt):

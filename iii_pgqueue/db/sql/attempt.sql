@@ -36,7 +36,22 @@ begin
 end $$;
 
 -- Starts the job's own transaction. The attempt's lock marks it, so that _terminate can find it.
-create or replace function iii._begin_attempt(w bigint, job uuid, effects jsonb) returns void
+--
+-- With a claim that is `fresh`, taking two locks is as a rule all that there is to do. Checking the
+-- claim only spares useless work, since the commit is fenced.
+create or replace function iii._begin_attempt(w bigint, job uuid, effects jsonb, fresh boolean)
+returns void
+language plpgsql as $$
+begin
+    if not (fresh and effects is null and current_setting('transaction_read_only') = 'off'
+            and pg_current_xact_id_if_assigned() is null
+            and pg_try_advisory_xact_lock_shared(iii._key('cancel', job::text))
+            and pg_try_advisory_xact_lock(iii._key('attempt', w::text || job::text))) then
+        perform iii._begin_attempt_checked(w, job, effects);
+    end if;
+end $$;
+
+create or replace function iii._begin_attempt_checked(w bigint, job uuid, effects jsonb) returns void
 language plpgsql set enable_seqscan = off set jit = off set lock_timeout = 0 as $$
 declare
     mark constant bigint := iii._key('attempt', w::text || job::text);

@@ -1,7 +1,7 @@
 -- How jobs end.
 
 -- Every job ends here: `ending` is completed, cancelled or dead. With a worker `w`, it raises unless
--- that worker still holds them all; without one, the caller has locked their rows.
+-- that worker still holds them all; without one, as for a death, the caller has locked their rows.
 --
 -- Returns the group heads among them, as three lists. The caller must advance those groups, or have
 -- them checked.
@@ -12,48 +12,52 @@ create or replace function iii._end_jobs(
 language plpgsql as $$
 declare
     moment constant timestamptz := clock_timestamp();
-    ended integer;
-    any_child boolean;
-    keyed uuid[];
-    keyed_queues text[];
-    keys text[];
+    gone record;
 begin
-    with gone as (
-        delete from iii._jobs
-        where id = any (ids) and (w is null or worker = w and revoked is null)
-        returning *
-    ), finished as (
-        insert into iii._finished
-        select id, run_at, enqueued_at, started_at, moment, priority, attempt, queue, function_id,
-               ending, worker_name, group_key, dedupe_key, parent_id, payload,
-               case when results is not null then results -> id::text end,
-               metadata, progress, last_error, due_at
-        from gone where ending <> 'dead'
-    ), dead as (
+    if ending = 'dead' then
         insert into iii.dead_letters
         select id, queue, function_id, payload, attempt, last_error, moment,
                group_key is not null
                    and exists (select from iii.queues where name = queue and on_dead_letter = 'hold'),
                group_key, dedupe_key, priority, max_attempts, seq, run_at, enqueued_at, started_at,
                parent_id, metadata, progress
-        from gone where ending = 'dead'
+        from iii._jobs where id = any (ids);
+    end if;
+    with deleted as (
+        delete from iii._jobs
+        where id = any (ids) and (w is null or worker = w and revoked is null)
+        returning id, run_at, enqueued_at, started_at, priority, attempt, queue, function_id, group_key,
+                  dedupe_key, parent_id, payload, metadata, progress, last_error, due_at, group_floor
+    ), finished as (
+        insert into iii._finished
+        select id, run_at, enqueued_at, started_at, moment, priority, attempt, queue, function_id,
+               ending, worker_name, group_key, dedupe_key, parent_id, payload,
+               case when results is not null then results -> id::text end,
+               metadata, progress, last_error, due_at
+        from deleted where ending <> 'dead'
     )
-    select count(*), bool_or(parent_id is not null),
-           array_agg(id) filter (where dedupe_key is not null),
-           array_agg(queue) filter (where dedupe_key is not null),
-           array_agg(dedupe_key) filter (where dedupe_key is not null),
-           array_agg(queue) filter (where group_key is not null),
-           array_agg(group_key) filter (where group_key is not null),
-           array_agg(group_floor) filter (where group_key is not null)
-    into ended, any_child, keyed, keyed_queues, keys, queues, groups, floors from gone;
-    if ended < cardinality(ids) then
-        raise exception using errcode = 'II002', message = 'the attempt has lost its claim';
+    select count(*) as jobs, count(parent_id) as children, count(dedupe_key) as keyed,
+           array_agg(queue) filter (where group_key is not null) as queues,
+           array_agg(group_key) filter (where group_key is not null) as groups,
+           array_agg(group_floor) filter (where group_key is not null) as floors
+    into gone from deleted;
+    -- One test for all that is rare, since each expression is set up again in each transaction.
+    if gone.jobs < cardinality(ids) or gone.children > 0 or gone.keyed > 0 then
+        if gone.jobs < cardinality(ids) then
+            raise exception using errcode = 'II002', message = 'the attempt has lost its claim';
+        end if;
+        if gone.children > 0 then
+            perform iii._tell_parents(ids, ending, results);
+        end if;
+        if gone.keyed > 0 then
+            perform iii._keyed_jobs_ended(array_agg(id), array_agg(queue), array_agg(dedupe_key))
+            from iii.job_status where id = any (ids) and dedupe_key is not null;
+        end if;
     end if;
-    if any_child then
-        perform iii._tell_parents(ids, ending, results);
-    end if;
-    if keyed is not null then
-        perform iii._keyed_jobs_ended(keyed, keyed_queues, keys);
+    if gone.groups is not null then
+        queues := gone.queues;
+        groups := gone.groups;
+        floors := gone.floors;
     end if;
 end $$;
 
