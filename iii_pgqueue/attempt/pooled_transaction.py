@@ -16,8 +16,6 @@ from iii_pgqueue.errors import DatabaseError, TransactionError
 from iii_pgqueue.sync_async import Op
 
 _ROLLBACK_TIMEOUT = 30.0
-# The job's own timeout ends with its handler. This is long, for deferred constraints.
-_COMMIT_TIMEOUT = 600.0
 
 
 class PooledTransaction(Transaction):
@@ -48,21 +46,23 @@ class PooledTransaction(Transaction):
         self._has_timeouts = connection.has_timeouts
 
     def begin(self, first: Call) -> Op[None]:
-        yield from self._own.batch([BEGIN, first, GUARD])
+        yield from self._own.script([BEGIN, first, GUARD])
         if self._restores_settings and (names := (yield from self._names_in_catalog())):
             yield from self._remember(names)
 
     def _send(self, statements: Statements, answer_at: int | None = None) -> Op[str | None]:
         yield from self.turn.take()
         try:
-            answers = yield from self._own.batch(statements)
+            if answer_at is None:
+                yield from self._own.script(statements)
+                return None
+            return (yield from self._own.batch(statements))[answer_at]
         except BaseException as error:
             # A task that is cancelled in mid-call closes the connection, by its own doing.
             self._interrupted = not isinstance(error, Exception)
             raise
         finally:
             self.turn.release()
-        return None if answer_at is None else answers[answer_at]
 
     def _own_role(self) -> list[str]:
         connection = self._own
@@ -81,7 +81,7 @@ class PooledTransaction(Transaction):
 
     def _commit(self, last: Call) -> Op[object]:
         statements = [*self._ours(last), "commit", *self._reset_settings()]
-        return self._own.batch(statements, _COMMIT_TIMEOUT)
+        return self._own.script(statements)
 
     def _close(self) -> Op[None]:
         connection = self._connection

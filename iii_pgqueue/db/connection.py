@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import select
+import sys
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 import psycopg
-from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq import ConnStatus, DiagnosticField, Escaping, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
@@ -21,7 +23,7 @@ from iii_pgqueue.db import login
 from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
 from iii_pgqueue.db.session_settings import HAS_TIMEOUTS
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
-from iii_pgqueue.sync_async import Op, run
+from iii_pgqueue.sync_async import Op, in_event_loop, run
 
 BEGIN = "begin isolation level read committed"
 OWN_ROLE = "reset role"
@@ -35,6 +37,8 @@ class Connection:
     _take_role: str | None = None
     _added: Sequence[int] = ()
     """The places of the statements that `_with_role` added to those last sent."""
+    _answer_pending = False
+    """Whether none of the answer can have been read yet, so that there is no need to ask."""
 
     def __init__(self, url: str, connect_timeout: int = 10, timeout: float | None = None) -> None:
         """`timeout` is how long an answer may take, unless the call has a limit of its own."""
@@ -42,6 +46,7 @@ class Connection:
         driver, role = login.connect(url, connect_timeout)
         login.close_with(self, driver)
         self.pgconn = driver.pgconn
+        self._escaping = Escaping(self.pgconn)
         self._socket = _Socket(self.pgconn.socket)
         self.idle_since = time.monotonic()
         pid, timeouts, isolation = str(*run(self.batch([_PROBE], connect_timeout))).split(" ", 2)
@@ -95,6 +100,38 @@ class Connection:
         yield from self.send(statements, timeout)
         return (yield from self.receive())
 
+    def script(self, statements: Sequence[Call | str]) -> Op[None]:
+        """`batch`, for statements whose answers don't matter and that need no deadline.
+
+        Each call of libpq hands the GIL to another thread, which costs more than the call. In a
+        thread this makes just one, where a batch makes several for each statement.
+        """
+        if self._take_role is not None:
+            statements = self._with_role(statements, self._take_role)
+            self._added = ()
+        try:
+            text = b";".join([self._with_arguments(each) for each in statements])
+            # gevent switches only in a poll, so a call that blocks would stop all its greenlets.
+            blocks = not in_event_loop() and "gevent.monkey" not in sys.modules
+            result = self.pgconn.exec_(text) if blocks else None
+            if result is None:
+                self._socket.deadline = None
+                self.pgconn.send_query(text)
+                yield from self._flush()
+        except BaseException as error:
+            raise self._abandon(error) from None
+        if result is None:
+            yield from self.receive()
+        elif result.status == ExecStatus.FATAL_ERROR:
+            self._fail(_error_of(result))
+
+    def _with_arguments(self, statement: Call | str) -> bytes:
+        if isinstance(statement, str):
+            return statement.encode()
+        literal = self._escaping.escape_literal
+        values = [b"null" if a is None else literal(a.encode()) for a in statement.arguments]
+        return statement.sql().encode() % tuple(values)
+
     def send(self, statements: Sequence[Call | str], timeout: float | None = None) -> Op[None]:
         pgconn, socket = self.pgconn, self._socket
         if self._take_role is not None:
@@ -112,12 +149,16 @@ class Connection:
                     pgconn.send_query_params(statement.sql("${}").encode(), values)
             if len(statements) > 1:
                 pgconn.pipeline_sync()
-            while pgconn.flush():
-                socket.writing = True
-                yield socket
-                pgconn.consume_input()
+            yield from self._flush()
         except BaseException as error:
             raise self._abandon(error) from None
+
+    def _flush(self) -> Op[None]:
+        self._answer_pending = True
+        while self.pgconn.flush():
+            self._socket.writing, self._answer_pending = True, False
+            yield self._socket
+            self.pgconn.consume_input()
 
     def _with_role(self, statements: Sequence[Call | str], take: str) -> list[Call | str]:
         """Take the role again wherever it would be lost."""
@@ -143,6 +184,9 @@ class Connection:
         failure: IIIError | None = None
         try:
             pipeline = pgconn.pipeline_status
+            if self._answer_pending:
+                yield socket
+                pgconn.consume_input()
             while True:
                 while pgconn.is_busy():
                     yield socket
@@ -165,6 +209,9 @@ class Connection:
             for place in reversed(self._added):
                 del answers[place]
             return answers
+        return self._fail(failure)
+
+    def _fail(self, failure: IIIError) -> NoReturn:
         if isinstance(failure, DatabaseUnavailable):
             self.close()
         raise failure

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 from psycopg.sql import quote
@@ -41,6 +42,9 @@ HAS_TIMEOUTS = (
 
 def names_in(statement: str, parameters: object) -> list[str]:
     """The settings that a statement may change. A few names too many do no harm."""
+    # Most statements are sent again and again, and set nothing.
+    if len(statement) < 2000 and not _may_set(statement):
+        return []
     names = []
     for match in _SETS.finditer(statement):
         if name := match[1] or match[2]:
@@ -50,6 +54,11 @@ def names_in(statement: str, parameters: object) -> list[str]:
             if isinstance(given, Collection):
                 names += [each for each in given if isinstance(each, str)]
     return [_SPELLINGS.get(name.lower(), name.lower()) for name in names if _NAME.fullmatch(name)]
+
+
+@lru_cache(1000)
+def _may_set(statement: str) -> bool:
+    return _SETS.search(statement) is not None
 
 
 def read(names: Collection[str]) -> str:
