@@ -13,46 +13,6 @@ language sql stable rows 5 as $$
                  ('week', '3 hours', 56), ('ever', '365000 days', 1)) p (period, step, steps)
 $$;
 
--- {milliseconds: how many}. Each time is rounded up to two significant digits.
-create or replace function iii._histogram(seconds float8[]) returns jsonb
-language plpgsql immutable parallel safe as $$
-begin
-    return (select jsonb_object_agg(bucket, n) from (
-        select (ms + unit - 1) / unit * unit as bucket, sum(n) as n
-        from (select greatest((round(s * 1e6)::bigint + 999) / 1000, 1) as ms, count(*) as n
-              from unnest(seconds) s where s is not null group by 1) exact,
-             lateral (select (10 ^ greatest(length(ms::text) - 2, 0))::bigint) u (unit)
-        group by 1) buckets);
-end $$;
-
-create or replace function iii._merged(histograms jsonb[]) returns jsonb
-language plpgsql immutable parallel safe as $$
-begin
-    if cardinality(histograms) = 1 then
-        return histograms[1];
-    end if;
-    return (select jsonb_object_agg(key, n) from (
-        select key collate "C", sum(value::bigint) as n
-        from unnest(histograms) h, jsonb_each(h) group by 1) buckets);
-end $$;
-
--- As percentile_disc, in seconds. Rounding never takes it past the `longest` time.
-create or replace function iii._percentile(histogram jsonb, fraction float8, longest float8)
-returns float8
-language plpgsql immutable strict parallel safe as $$
-begin
-    return (select least(min(ms) / 1000::float8, longest) from (
-        select key::bigint as ms, sum(value::bigint) over (order by key::bigint) as reached,
-               sum(value::bigint) over () as total
-        from jsonb_each(histogram)) buckets
-        where reached >= fraction * total);
-end $$;
-
-create or replace function iii._mean(histogram jsonb, total float8) returns float8
-language sql immutable strict parallel safe as $$
-    select total / sum(value::bigint) from jsonb_each(histogram)
-$$;
-
 -- A time by which every attempt that ended has committed or never will, or null if we can't yet say.
 --
 -- A transaction has its lock on _finished or _failures before it reads the clock for a row. So we
@@ -125,7 +85,7 @@ begin
             runs = iii._merged(array[f.runs, excluded.runs]);
         insert into iii._counted values (q, high) on conflict (queue) do update set until = high;
         delete from iii._figures f using iii._periods() p
-        where f.queue = q and f.period = p.period and f.began < p.since;
+        where f.queue in (q, '') and f.period = p.period and f.began < p.since;
     end loop;
     return more;
 end $$;
@@ -145,13 +105,10 @@ begin
            sum(wait_sum) as wait_sum, max(p.wait_max) as wait_max, iii._merged(array_agg(waits)) as waits,
            sum(run_sum) as run_sum, max(p.run_max) as run_max, iii._merged(array_agg(runs)) as runs
     into t from unnest(parts) p;
-    select t.completed, t.failed, t.died,
-           iii._mean(t.waits, t.wait_sum), iii._percentile(t.waits, 0.5, t.wait_max),
-           iii._percentile(t.waits, 0.95, t.wait_max), t.wait_max,
-           iii._mean(t.runs, t.run_sum), iii._percentile(t.runs, 0.5, t.run_max),
-           iii._percentile(t.runs, 0.95, t.run_max), t.run_max
+    select t.completed, t.failed, t.died, w.*, t.wait_max, r.*, t.run_max
     into completed, failed, died, wait_mean, wait_p50, wait_p95, wait_max,
-         run_mean, run_p50, run_p95, run_max;
+         run_mean, run_p50, run_p95, run_max
+    from iii._statistics(t.waits, t.wait_sum, t.wait_max) w, iii._statistics(t.runs, t.run_sum, t.run_max) r;
 end $$;
 
 -- For the charts: a period's `total` and its `points`, of one queue or of all, and one queue's
@@ -164,8 +121,7 @@ begin
     return (
         with parts as materialized (
             select function_id, began, row(f.*)::iii._figures as part from iii._current_figures f
-            where period = wanted
-              and case when only_queue is null then function_id = '' else queue = only_queue end)
+            where period = wanted and queue = coalesce(only_queue, ''))
         select json_build_object(
             'start', p.since, 'step', extract(epoch from p.step)::integer,
             'steps', div(extract(epoch from statement_timestamp() - p.since), extract(epoch from p.step)) + 1,
@@ -192,12 +148,14 @@ language plpgsql stable set jit = off as $$
 begin
     return (
         with parts as materialized (
-            select * from iii._current_figures where period in ('ever', 'minute'))
+            select * from iii._current_figures where period in ('ever', 'minute')
+              and queue in (select name from iii.queues))
         select json_build_object(
             'totals', array(select to_json(t) from (
                 select queue, function_id, sum(completed) as completed, sum(failed) as failed,
                        sum(died) as died, sum(wait_sum) as wait_sum, sum(run_sum) as run_sum,
-                       iii._merged(array_agg(waits)) as waits, iii._merged(array_agg(runs)) as runs
+                       iii._histogram_json(iii._merged(array_agg(waits))) as waits,
+                       iii._histogram_json(iii._merged(array_agg(runs))) as runs
                 from parts where period = 'ever' and function_id <> '' group by 1, 2 order by 1, 2) t),
             'minute', (select coalesce(json_object_agg(queue, summary), '{}') from (
                 select queue, iii._summary(array_agg(row(f.*)::iii._figures)) as summary

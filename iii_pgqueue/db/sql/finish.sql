@@ -11,18 +11,18 @@ create or replace function iii._end_jobs(
 )
 language plpgsql as $$
 declare
-    moment constant timestamptz := clock_timestamp();
     gone record;
 begin
     if ending = 'dead' then
         insert into iii.dead_letters
-        select id, queue, function_id, payload, attempt, last_error, moment,
+        select id, queue, function_id, payload, attempt, last_error, (select clock_timestamp()),
                group_key is not null
                    and exists (select from iii.queues where name = queue and on_dead_letter = 'hold'),
                group_key, dedupe_key, priority, max_attempts, seq, run_at, enqueued_at, started_at,
                parent_id, metadata, progress
         from iii._jobs where id = any (ids);
     end if;
+    -- The clock is read once, and only when the statement has its locks. See _settled_time.
     with deleted as (
         delete from iii._jobs
         where id = any (ids) and (w is null or worker = w and revoked is null)
@@ -30,8 +30,8 @@ begin
                   dedupe_key, parent_id, payload, metadata, progress, last_error, due_at, group_floor
     ), finished as (
         insert into iii._finished
-        select id, run_at, enqueued_at, started_at, moment, priority, attempt, queue, function_id,
-               ending, worker_name, group_key, dedupe_key, parent_id, payload,
+        select id, run_at, enqueued_at, started_at, (select clock_timestamp()), priority, attempt, queue,
+               function_id, ending, worker_name, group_key, dedupe_key, parent_id, payload,
                case when results is not null then results -> id::text end,
                metadata, progress, last_error, due_at
         from deleted where ending <> 'dead'

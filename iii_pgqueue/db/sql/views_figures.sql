@@ -32,13 +32,15 @@ begin
         from unnest(attempts),
              lateral (select case when wait < '0' then 0 else date_part('epoch', wait) end,
                              case when run < '0' then 0 else date_part('epoch', run) end) seconds (w, r)
-        group by 1, 2)
-    select q collate "C", period collate "C", fn, date_bin(step, at, '2000-01-01 00:00+00'),
-           sum(completed)::bigint, sum(failed)::bigint, sum(died)::bigint, sum(wait_sum), max(wait_max),
-           sum(run_sum), max(run_max), iii._merged(array_agg(waits)), iii._merged(array_agg(runs))
-    from finest, iii._periods(), lateral (values (function_id), ('')) whose (fn)
-    where at >= since and case period when 'minute' then fn = '' when 'ever' then fn <> '' else true end
-    group by 2, 3, 4;
+        group by 1, 2
+    ), steps as (
+        select period collate "C", fn, date_bin(step, at, '2000-01-01 00:00+00'),
+               sum(completed)::bigint, sum(failed)::bigint, sum(died)::bigint, sum(wait_sum), max(wait_max),
+               sum(run_sum), max(run_max), iii._merged(array_agg(waits)), iii._merged(array_agg(runs))
+        from finest, iii._periods(), lateral (values (function_id), ('')) whose (fn)
+        where at >= since and case period when 'minute' then fn = '' when 'ever' then fn <> '' else true end
+        group by 1, 2, 3)
+    select name collate "C", steps.* from steps, (values (q), ('')) queues (name) where name = q or fn = '';
 end $$;
 
 -- How many of a queue's attempts a reader adds itself. A worker leaves only the last few seconds'.
@@ -47,16 +49,14 @@ language sql immutable as $$
     select 100000
 $$;
 
--- A step may have two rows, which readers sum.
+-- A step may have several rows, which readers sum.
 create or replace view iii._current_figures as
 select f.* from iii._figures f join iii._periods() p on p.period = f.period and f.began >= p.since
-where f.queue in (select name from iii.queues)
 union all
 select f.* from iii._queues_with_history, iii._as_figures(name, array(
     select a from (select a from iii._ended_attempts a where queue = name and finished_at > counted_until
                    order by finished_at limit iii._most_uncounted()) oldest
-    where not (a).cancelled)) f
-where name in (select name from iii.queues);
+    where not (a).cancelled)) f;
 
 create or replace view iii.job_stats as
 select period, since, queue, nullif(function_id, '') as function_id, completed, failed, died,
@@ -65,7 +65,8 @@ select period, since, queue, nullif(function_id, '') as function_id, completed, 
        make_interval(secs => run_mean) as run_mean, make_interval(secs => run_p50) as run_p50,
        make_interval(secs => run_p95) as run_p95, make_interval(secs => run_max) as run_max
 from (select period, queue, function_id, array_agg(row(f.*)::iii._figures) as parts
-      from iii._current_figures f where period in ('hour', 'day', 'week') group by 1, 2, 3) g
+      from iii._current_figures f
+      where period in ('hour', 'day', 'week') and queue in (select name from iii.queues) group by 1, 2, 3) g
 join iii._periods() using (period), iii._summary(parts);
 
 do $$

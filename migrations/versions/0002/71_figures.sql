@@ -1,6 +1,9 @@
 -- Counts and times of ended attempts, which outlive the jobs. See db/sql/figures.sql.
 
--- One step of one period. The function '' stands for the whole queue.
+-- See db/sql/histograms.sql. Wrapped like this, several of different lengths can be put in an array.
+create type iii._buckets as (entries bigint[]);
+
+-- One step of one period. The function '' stands for the whole queue, and the queue '' for all.
 create table iii._figures (
     queue text collate "C" not null,
     period text collate "C" not null,
@@ -13,10 +16,10 @@ create table iii._figures (
     wait_max float8,
     run_sum float8,
     run_max float8,
-    waits jsonb,  -- histograms; see iii._histogram
-    runs jsonb,
+    waits iii._buckets,
+    runs iii._buckets,
     primary key (queue, period, function_id, began)
-) with (fillfactor = 70);
+) with (toast_tuple_target = 8160);  -- the histograms are rewritten too often to compress
 
 -- The queue's attempts that ended up to this time are in _figures.
 create table iii._counted (
