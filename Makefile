@@ -28,7 +28,12 @@ chaos: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/python examples/orders/demo.py
 
+GRAPHILE := .venv-bench/node_modules/graphile-worker
+
+# Without npm, the benchmark leaves Graphile Worker out and says so.
 bench: .venv-bench/.installed
+	test -d $(GRAPHILE) || ! command -v npm || npm install --silent --prefix .venv-bench \
+		--no-save --no-package-lock graphile-worker@0.18.0
 	.venv-bench/bin/python bench/run.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml

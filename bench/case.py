@@ -6,6 +6,9 @@ from dataclasses import dataclass
 BULK_SIZE = 5000
 NAP_SECONDS = 0.1
 LATENCY_GAP_SECONDS = 0.02
+STEPS = 3
+CALLS_IN_A_ROW = 10
+RESULTS_TABLE = "create table results (k text primary key, v jsonb)"
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,11 @@ class Case:
     concurrency: int = 10
     style: str = "sync"  # ours: "sync" or "async"
     groups: int = 0  # FIFO groups; 0 is a standard queue
+    group_concurrency: int = 0  # with it, the groups are on a standard queue
     producers: int = 1
     workers: int = 1
     tuning: int | str | None = None  # a peer's batch size or pool
+    release: str | None = None  # ours: a folder with another release's code
 
     # Hardships, for ours only.
     old_snapshot: bool = False

@@ -1,22 +1,20 @@
-"""The Flask application that `wide.py` enqueues and drains through."""
+"""Our handlers in the Flask application."""
 
-import os
-
-from flask import Flask
-from flask_sqlalchemy import SQLAlchemy
-
+import features
+from flask_shop import Order, app, db
 from iii_pgqueue import register_worker
 from iii_pgqueue.contrib.flask import init_app
 
-app = Flask(__name__)
-app.config["SQLALCHEMY_DATABASE_URI"] = os.environ["III_DATABASE_URL"].replace(
-    "postgresql:", "postgresql+psycopg:", 1
-)
-db = SQLAlchemy(app)
 iii = register_worker()
 init_app(iii, app, db)
+handlers = features.register_if_wanted(iii)
 
 
 @iii.function("noop::sync")
 def noop(payload):
     pass
+
+
+@iii.function("flask_orm::sync")
+def insert_order(payload):
+    db.session.add(Order(number=payload["n"], email=payload["to"]))

@@ -124,6 +124,11 @@ def configure(case):
     return queues
 
 
+def payload_of(case):
+    # Random text, so that PostgreSQL can't compress a large payload away.
+    return {"text": secrets.token_urlsafe(case.payload_bytes)[: case.payload_bytes - 12]}
+
+
 def prepare(case, url):
     configure(case)
     product.run(*product.III_PG, "migrate")
@@ -132,8 +137,7 @@ def prepare(case, url):
 def measure(case, url):
     queues = configure(case)
     interface = INTERFACES[case.work](url)
-    # Random text, so that PostgreSQL can't compress a large payload away.
-    payload = {"text": secrets.token_urlsafe(case.payload_bytes)[: case.payload_bytes - 12]}
+    payload = payload_of(case)
     sent = 0
 
     def for_a_while():
@@ -162,4 +166,4 @@ def measure(case, url):
     if interface.worker:
         product.run(*interface.worker, "--burst")
         rates["drain"] = product.drain_rate(url, total)
-    return rates
+    return {"plain": rates}

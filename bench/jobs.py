@@ -1,9 +1,15 @@
-"""Our handlers, as `iii-pg worker jobs` loads them. An id is `WORK::STYLE`."""
+"""Our handlers, as `iii-pg worker jobs` loads them. An id is `WORK::STYLE`.
 
+They use only what release 0.1 has, so that `--release` can run them. See also `features.py`.
+"""
+
+import json
 import time
 
-from case import NAP_SECONDS
-from iii_pgqueue import register_worker
+from case import NAP_SECONDS, STEPS
+from iii_pgqueue import current_job, register_worker
+
+UPSERT = "insert into results values (%s, %s) on conflict (k) do update set v = excluded.v"
 
 iii = register_worker()
 
@@ -70,3 +76,27 @@ async def latency_async(payload):
 @iii.function("nap::sync")
 def nap(payload):
     time.sleep(NAP_SECONDS)
+
+
+@iii.function("upsert::sync")
+def upsert(payload):
+    current_job().connection.execute(UPSERT, [str(payload["n"]), json.dumps({"ok": True})])
+
+
+@iii.function("upsert::async")
+async def upsert_async(payload):
+    connection = await current_job().connection_async()
+    await connection.execute(UPSERT, [str(payload["n"]), json.dumps({"ok": True})])
+
+
+@iii.function("steps::sync")
+def steps(payload):
+    return sum(current_job().once(f"step {n}", lambda: 1) for n in range(STEPS))
+
+
+@iii.function("steps::async")
+async def steps_async(payload):
+    async def one():
+        return 1
+
+    return sum([await current_job().once_async(f"step {n}", one) for n in range(STEPS)])

@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from case import Case
+from case import Case, expect
 
 HERE = Path(__file__).resolve().parent
 TIME_LIMIT_SECONDS = 1800
@@ -31,6 +31,8 @@ def in_fresh_process(case, url, step="measure"):
             "III_CONFIG": str(Path(scratch, "iii-config.yaml")),
             "III_DATABASE_URL": url,
         }
+        if case.release:
+            env["PYTHONPATH"] = case.release
         command = [sys.executable, __file__, json.dumps(asdict(case)), step, answer]
         with log.open("w") as output:
             child = subprocess.Popen(
@@ -53,6 +55,9 @@ def in_fresh_process(case, url, step="measure"):
 def main():
     fields, step, answer = sys.argv[1:]
     case = Case(**json.loads(fields))
+    if case.release:
+        loaded = Path(importlib.import_module("iii_pgqueue").__file__).parents[1]
+        expect("the code under test", loaded, Path(case.release))
     run = getattr(importlib.import_module(case.system), step)
     Path(answer).write_text(json.dumps(run(case, os.environ["III_DATABASE_URL"])))
     os._exit(0)  # The peers' workers are still running, and their shutdown is not measured.

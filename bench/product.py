@@ -15,6 +15,7 @@ from case import expect
 III_PG = [str(Path(sys.executable).with_name("iii-pg"))]
 MANAGE = [sys.executable, "manage.py"]
 WORKER = [*III_PG, "worker", "jobs"]
+FEATURE_WORKER = [*III_PG, "worker", "feature_app"]
 DJANGO_WORKER = [*MANAGE, "iii", "worker"]
 FLASK_WORKER = [sys.executable, "-m", "flask", "--app", "flask_app", "iii", "worker"]
 
@@ -50,12 +51,12 @@ def workers(command, number=1):
             process.wait(60)
 
 
-def wait_until(url, condition, processes):
+def wait_until(url, condition, processes, seconds=0.25):
     """Poll rarely, since the poll shares its cores with the workers."""
     with psycopg.connect(url, autocommit=True) as conn:
         while not conn.execute(f"select {condition}").fetchone()[0]:
             expect("workers that exited", sum(p.poll() is not None for p in processes), 0)
-            time.sleep(0.25)
+            time.sleep(seconds)
 
 
 def drain_rate(url, jobs):

@@ -2,7 +2,7 @@
 
 Every measurement has a fresh process and a fresh database, on one server with fsync on.
 A drain is timed from the first handler's start to the last one's end, so start-up counts for
-nobody. Full-size comparisons are merged into bench/results.json and drawn in docs/performance.svg.
+nobody. Each row is merged into bench/results.json as it ends, and docs/performance.md follows.
 """
 
 import argparse
@@ -10,15 +10,13 @@ import contextlib
 import statistics
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-import chart
+import publish
+import release
 import report
 import servers
 from measure import MeasurementError, in_fresh_process
-from rows import ROWS
-
-CHART = Path(__file__).resolve().parent.parent / "docs" / "performance.svg"
+from rows import ROWS, Side
 
 
 def note(message):
@@ -27,7 +25,7 @@ def note(message):
 
 def scaled(case, scale):
     counts = {name: int(getattr(case, name) * scale) for name in ("backlog", "scheduled", "paused")}
-    least = max(20, case.priorities, case.producers)
+    least = max(min(20, case.jobs // 3), case.priorities, case.producers)
     return replace(case, jobs=max(least, int(case.jobs * scale)), **counts)
 
 
@@ -41,15 +39,18 @@ class Contestant:
         self.values = []
 
     def once(self, case):
-        place = servers.private_redis() if self.side.on_redis else self.database()
+        on_redis = self.side.needs == "redis-server"
+        place = servers.private_redis() if on_redis else self.database()
         with place as url:
             return in_fresh_process(case, url, "measure_prepared" if self.template else "measure")
 
     def database(self):
         return self.server.database(copy_of=self.template)
 
-    def tune(self):
-        if self.side.tunings:
+    def tune(self, known):
+        if known in self.side.tunings:
+            self.case = replace(self.case, tuning=known)
+        elif self.side.tunings:
             cases = [replace(self.case, tuning=tuning) for tuning in self.side.tunings]
             self.case = max(cases, key=self.once)
 
@@ -70,35 +71,49 @@ def load_templates(contestants, server, stack):
         contestant.template = templates[data]
 
 
-def run_row(row, server, args):
-    # --ours-only leaves out the peers, but not the comparisons with ourselves.
-    rivals = [side for side in row.against if not args.ours_only or side.case.system == "ours"]
-    if any(side.on_redis for side in rivals):
-        if not servers.has_redis():
-            note(f"{row.name}: skipped, because redis-server is not on PATH")
-            return None
-        note(f"{row.name}: Redis persistence is {servers.REDIS_PERSISTENCE}")
-    ours = [Contestant(side, server, args.scale) for side in row.ours]
-    against = [Contestant(side, server, args.scale) for side in rivals]
+def rivals_of(row, args):
+    for side in row.against:
+        # --ours-only leaves out the peers, but not the comparisons with ourselves.
+        if args.ours_only and side.case.system != "ours":
+            continue
+        if side.needs and (reason := servers.lacking(side.needs)):
+            note(f"{row.name}: {side.label} is left out, because {reason}")
+        else:
+            yield side
+
+
+def run_row(row, server, earlier, args):
+    sides = {"ours": row.ours, "against": list(rivals_of(row, args)), "release": []}
+    if earlier and earlier.has(row.since):
+        sides["release"] = [
+            Side(side.label, replace(side.case, release=earlier.folder)) for side in row.ours
+        ]
+    teams = {
+        name: [Contestant(side, server, args.scale) for side in members]
+        for name, members in sides.items()
+    }
+    known = {} if args.retune else report.load()["rows"].get(row.name, {}).get("against", {})
     with contextlib.ExitStack() as stack:
         if row.group == "scale":
-            load_templates(ours + against, server, stack)
-        for contestant in against:
-            contestant.tune()
+            load_templates([each for team in teams.values() for each in team], server, stack)
+        for contestant in teams["against"]:
+            contestant.tune(known.get(contestant.side.label, {}).get("tuning"))
         # Sides take turns, so that a slow spell of the machine falls on all of them.
         for _ in range(args.runs):
-            for contestant in ours + against:
-                value = round(contestant.once(contestant.case), 3)
-                contestant.values.append(value)
-                note(f"{row.name}: {contestant.side.label} {report.figure(value, row.unit)}")
-    ideal = {"the ideal rate": {"median": row.ideal}} if row.ideal else {}
-    return {
-        "work": row.work,
-        "unit": row.unit,
-        "target": row.target,
-        "ours": {each.side.label: each.summary() for each in ours},
-        "against": {each.side.label: each.summary() for each in against} | ideal,
-    }
+            for name, team in teams.items():
+                for contestant in team:
+                    value = round(contestant.once(contestant.case), 3)
+                    contestant.values.append(value)
+                    figure = report.figure(value, row.unit)
+                    note(f"{row.name}: {name}, {contestant.side.label} {figure}")
+    result = {"work": row.work, "unit": row.unit, "scale": args.scale} | release.current()
+    for name, team in teams.items():
+        result[name] = {each.side.label: each.summary() for each in team}
+    if row.ideal:
+        result["against"]["the ideal rate"] = {"median": row.ideal}
+    if result["release"]:
+        result["release_version"] = earlier.version
+    return result
 
 
 def parse_arguments():
@@ -106,11 +121,16 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--only", metavar="ROW,...", help="these rows, from any group")
     parser.add_argument(
-        "--group", choices=["default", "scale", "reference", "all"], default="default"
+        "--group",
+        choices=["default", "features", "scale", "reference", "all"],
+        help="without it: default and features",
     )
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of")
-    parser.add_argument("--scale", type=float, default=1, help="multiply job counts; saves nothing")
-    parser.add_argument("--ours-only", action="store_true", help="skip the peers; saves nothing")
+    parser.add_argument("--scale", type=float, default=1, help="multiply job counts")
+    parser.add_argument("--ours-only", action="store_true", help="skip the peers")
+    parser.add_argument("--release", metavar="COMMIT", help="also run that commit's code, in turns")
+    parser.add_argument("--retune", action="store_true", help="ignore the peers' saved tunings")
+    parser.add_argument("--no-save", action="store_true", help="leave the results and docs alone")
     parser.add_argument("--database-url", help="create the databases here, not on a private server")
     args = parser.parse_args()
     if args.runs < 1 or args.scale <= 0:
@@ -121,31 +141,30 @@ def parse_arguments():
             parser.error(f"no row named {unknown[0]!r}; choose from {', '.join(names)}")
         args.rows = [row for row in ROWS if row.name in wanted]
     else:
-        args.rows = [row for row in ROWS if args.group in (row.group, "all")]
+        groups = [args.group] if args.group else ["default", "features"]
+        args.rows = [row for row in ROWS if row.group in groups or args.group == "all"]
     return args
-
-
-def save(results, facts):
-    saved = report.merge(results, facts)
-    if drawn := [saved[row.name] for row in ROWS if row.group == "default" and row.name in saved]:
-        chart.draw(drawn, CHART)
 
 
 def main():
     args = parse_arguments()
     results, failed = {}, []
-    with servers.postgres(args.database_url) as server:
+    with release.extracted(args.release) as earlier, servers.postgres(args.database_url) as server:
         facts = report.environment(server)
         for row in args.rows:
             try:
-                if result := run_row(row, server, args):
-                    results[row.name] = result
+                results[row.name] = run_row(row, server, earlier, args)
             except MeasurementError as error:
                 note(f"{row.name}: {error}")
                 failed.append(row.name)
-    print(report.table(results))
-    if results and args.scale == 1 and not args.ours_only:
-        save(results, facts)
+                continue
+            if not args.no_save:
+                report.merge_row(row.name, results[row.name], facts)
+    print(report.table(results.values()))
+    if earlier:
+        print(f"\n{report.release_table(results.values())}")
+    if results and not args.no_save:
+        publish.main()
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
 

@@ -4,9 +4,11 @@ import contextlib
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
+from pathlib import Path
 from urllib.parse import urlencode
 
 import psycopg
@@ -15,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from iii_pgqueue.devdb.cluster import Cluster
 
+GRAPHILE = Path(sys.prefix, "node_modules", "graphile-worker")
 REDIS_PERSISTENCE = "periodic snapshots, no append-only file (its default): a crash loses jobs"
 # Room for 50 workers. Every other setting is PostgreSQL's default.
 SETTINGS = {"fsync": "on", "synchronous_commit": "on", "max_connections": "400"}
@@ -63,6 +66,23 @@ def postgres(url=None):
 
 def has_redis():
     return shutil.which("redis-server") is not None
+
+
+def lacking(program):
+    """Why the peers that need this program can't run, if they can't."""
+    if not shutil.which(program):
+        return f"{program} is not on PATH"
+    if program == "node":
+        if node_version() < (22, 18):
+            return "it needs Node 22.18 or later"
+        if not GRAPHILE.exists():
+            return f"{GRAPHILE} is missing: `make bench` installs it"
+    return None
+
+
+def node_version():
+    banner = subprocess.check_output(["node", "--version"], text=True)
+    return tuple(map(int, banner.removeprefix("v").split(".")[:2]))
 
 
 def redis_version():

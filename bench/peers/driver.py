@@ -10,7 +10,7 @@ import asyncpg
 import uvloop
 
 import clock
-from case import LATENCY_GAP_SECONDS, expect
+from case import LATENCY_GAP_SECONDS, RESULTS_TABLE, expect
 
 UPSERT = "insert into results values ($1, $2) on conflict (k) do update set v = excluded.v"
 POOL_SIZE = 10
@@ -77,7 +77,7 @@ class Peer:
             await self.enqueue_many(batch)
         if self.url.startswith("postgres"):
             conn = await asyncpg.connect(self.url)
-            await conn.execute("create table results (k text primary key, v jsonb); analyze")
+            await conn.execute(f"{RESULTS_TABLE}; analyze")
         if self.case.work == "write":
             pool = await asyncpg.create_pool(self.url, min_size=POOL_SIZE, max_size=POOL_SIZE)
             self.effect = lambda p: pool.execute(UPSERT, str(p["n"]), json.dumps({"ok": True}))

@@ -1,5 +1,8 @@
+import features
 from iii_pgqueue.contrib.django import iii
 from shop.models import Order
+
+handlers = features.register_if_wanted(iii)
 
 
 @iii.function("noop::sync")
