@@ -171,7 +171,8 @@ def time_handlers(case, url, payload):
     style = "async" if case.work == "async" else "sync"
     worker = [*WORKERS.get(case.work, product.FEATURE_WORKER), "-q", QUEUE, "-q", GROUPED]
     with product.workers(worker) as processes:
-        iii.enqueue(f"echo::{style}", 0, queue=QUEUE).result(timeout=60)
+        iii.enqueue(f"echo::{style}", 0, queue=QUEUE)
+        product.wait_until(url, "count(finished_at) > 0 from iii.attempts", processes)
         for name in ("typed", "group", "publish", "increment", "steps", "call", "fan_out"):
             jobs = max(2, case.jobs // JOBS_EACH.get(name, 1))
             function, queue, payloads = f"{name}::{style}", QUEUE, [payload] * jobs

@@ -9,7 +9,7 @@ from case import CALLS_IN_A_ROW, STEPS
 from iii_pgqueue import current_job
 
 QUEUE = "bench"
-UNSERVED = "idle"
+UNSERVED = "later"
 TOPIC = "news"
 SUBSCRIBERS = 2
 FAN_OUT = 5

@@ -210,7 +210,8 @@ def idle_worker(url):
     """Yield a client, once a worker with the workflows has run its first job."""
     iii = register_worker(url)
     with product.workers([*product.FEATURE_WORKER, "-q", QUEUE]) as processes:
-        iii.enqueue("echo::sync", 0, queue=QUEUE).result(timeout=60)
+        iii.enqueue("echo::sync", 0, queue=QUEUE)
+        product.wait_until(url, "count(finished_at) > 0 from iii.attempts", processes)
         yield iii, processes
 
 
