@@ -400,10 +400,12 @@ def test_an_open_cancel_and_a_migration_are_named(iii, db, told):
     completed(db, [receipt])
 
 
-def test_a_burst_names_the_functions_that_it_lacks(iii, db, caplog):
+@pytest.mark.parametrize("settings", [{}, {"message_group_field": "g"}])
+def test_a_burst_names_the_functions_that_it_lacks(iii, db, caplog, settings):
+    db.declare(default=settings)
     iii.function("known")(lambda _: None)
     for name in ("known", "missing", "also missing"):
-        iii.enqueue(name, None, queue="default")
+        iii.enqueue(name, {"g": 1}, queue="default")
     iii.enqueue("later", None, queue="default", delay=3600)
     iii.run(burst=True)
     (line,) = [each for each in caplog.messages if "no worker of it has" in each]

@@ -68,8 +68,12 @@ set lock_timeout = '100ms' as $$
         'functions', array(
             select function_id from (
                 select distinct function_id from (
-                    select function_id, run_at from iii._jobs where queue = q and stage = 'ready'
-                    order by priority, run_at, seq limit 1000) front
+                    (select function_id, run_at from iii._jobs where queue = q and stage = 'ready'
+                     order by priority, run_at, seq limit 1000)
+                    union all
+                    -- Where groups take turns, each group's row lists the functions of its due jobs.
+                    select unnest(g.functions), '-infinity'
+                    from (select functions from iii._groups where queue = q limit 1000) g) front
                 where run_at <= statement_timestamp() and function_id <> all (me.functions)) lacking
             where not exists (select from iii._live_workers l
                               where q = any (l.queues) and function_id = any (l.functions))
