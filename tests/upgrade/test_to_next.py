@@ -73,7 +73,7 @@ def test_a_return_type_changes_and_routines_that_are_gone_are_dropped(release, n
 
 
 def test_a_claim_gains_fields_beside_an_old_worker(release, new, project, db, iii):
-    release.edit("db/sql/claim.sql", "'got', got,", "'more', 1, 'got', got,")
+    release.edit("db/sql/claim.sql", "'got', due.got,", "'more', 1, 'got', due.got,")
     release.edit("db/sql/claim.sql", " as line,", r" || e'\\tmore' as line,")
     project.worker()
     assert iii.wait(iii.enqueue("echo", 1, queue="default"), 30) == 1
