@@ -29,6 +29,7 @@ from iii_pgqueue.devdb.cluster import Cluster
 
 III_PG = [sys.executable, "-m", "iii_pgqueue"]
 QUEUES = {name: {} for name in ("q0", "q1", "q2", "q3", "quiet")} | {"drain": {"concurrency": 100}}
+QUEUES["q1"] = {"message_group_field": "tenant"}
 HANDLERS = """
 from iii_pgqueue import register_worker
 iii = register_worker()
@@ -51,8 +52,11 @@ FINISHED = f"""
     from {JOBS}, lateral (select 1.01 ^ (n %% 701) * interval '1 ms') r (ran),
          lateral (select t - ran - 1.01 ^ (n %% 997) * interval '1 ms') d (due)"""
 WAITING = f"""
-    insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id, payload)
-    select id, t, t, 'ready', 0, queue, function_id, payload from {JOBS}"""
+    insert into iii._jobs (id, run_at, enqueued_at, stage, priority, queue, function_id, payload,
+                           group_key)
+    select id, t, t, case when tenant is null then 'ready' else 'parked' end::iii._stage, 0, queue,
+           function_id, payload, tenant
+    from {JOBS}, lateral (select case when queue = 'q1' then 'tenant ' || n %% 999 end) g (tenant)"""
 DEAD = f"""
     insert into iii.dead_letters (id, queue, function_id, payload, attempt, last_error, failed_at,
                                   priority, seq, run_at, enqueued_at, started_at)
@@ -173,6 +177,8 @@ def measure(url, connection, drain):
             "dead",
             "dead?q=ord_none",
             "dead/discard",
+            "jobs/cancel?queue=q0",
+            "jobs/erase?payload=" + quote('{"order":1}'),
             "workers",
             "schedules",
             "topics",

@@ -77,8 +77,5 @@ def asked_for(context: RequestContext) -> Notice | None:
 def sentence(message: str) -> str:
     """An error's message, which is written to follow a colon."""
     text = " ".join(message.split())
-    first, _, _ = text.partition(" ")
-    # A message may begin with a parameter's name or a user's value, whose letter case matters.
-    if first in ("the", "there", "say", "lost", "jobs", "queue", "can't", "another", "canceling"):
-        text = text[0].upper() + text[1:]
+    text = text[:1].upper() + text[1:]
     return text if text.endswith((".", "?")) else f"{text}."

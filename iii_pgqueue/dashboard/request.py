@@ -144,7 +144,7 @@ class RequestContext:
         self.expect(*FILTERS, *others, filled=acting)
         receipt, status = self.receipt("id"), self.text("status")
         if status not in (None, *STATUSES):
-            raise InvalidInput(f"status must be one of {', '.join(STATUSES)}")
+            raise InvalidInput(f"the status must be one of {', '.join(STATUSES)}")
         metadata = self.args.get("metadata")
         words, payload = self.args.get("q", "").strip(), self.args.get("payload")
         if words.startswith('{"') and payload is None:
