@@ -56,7 +56,7 @@ WAITING = f"""
                            group_key)
     select id, t, t, case when tenant is null then 'ready' else 'parked' end::iii._stage, 0, queue,
            function_id, payload, tenant
-    from {JOBS}, lateral (select case when queue = 'q1' then 'tenant ' || n %% 999 end) g (tenant)"""
+    from {JOBS}, lateral (select case when queue = 'q1' then 'tenant ' || n %% 999 end) g(tenant)"""
 DEAD = f"""
     insert into iii.dead_letters (id, queue, function_id, payload, attempt, last_error, failed_at,
                                   priority, seq, run_at, enqueued_at, started_at)
