@@ -1,5 +1,7 @@
 """Cancelling by a filter, and deleting a queue."""
 
+import threading
+
 from operating import add_history
 
 from iii_pgqueue import current_job
@@ -74,3 +76,15 @@ def test_workers_go_on_and_a_deleted_queues_history_expires(iii, db, cli):
     iii.start()
     eventually(lambda: db.count("iii.job_status where queue = 'old'") == 1)
     assert iii.wait(recent) == 1
+
+
+def test_a_running_job_is_cancelled_only_if_asked(iii, db, cli):
+    release = threading.Event()
+    receipt = iii.function("slow")(lambda _: release.wait(30)).enqueue(0)
+    iii.start()
+    db.until(receipt, "running")
+    assert "Cancelled 0 jobs." in cli("jobs", "cancel", "--function", "slow", "-y")
+    assert "add --running" in cli("jobs", "cancel", "--status", "running", "-y", status=2)
+    assert "Cancelled 1 job." in cli("jobs", "cancel", "--function", "slow", "--running", "-y")
+    release.set()
+    db.until(receipt, "cancelled")

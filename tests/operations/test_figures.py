@@ -160,3 +160,13 @@ def test_an_auditor_needs_only_the_view(db, reader_url):
     db.rows(f"grant select on iii.job_stats to {role}")
     assert stats(type(db)(reader_url), "completed, wait_p50") == [(3, timedelta(seconds=2))]
     assert type(db)(reader_url).rows(*doc_blocks("figures.md", "sql"))[0][:2] == ("default", 3)
+
+
+def test_a_page_says_when_workers_have_yet_to_count(db, web):
+    db.rows("create or replace function iii._most_uncounted() returns integer return 5")
+    add_history(db, 8)
+    page = web.get("/")
+    assert (headlines(page)[0], "jobs are missing" in page.text) == ("5", True)
+    count(db)
+    page = web.get("/")
+    assert (headlines(page)[0], "jobs are missing" in page.text) == ("8", False)

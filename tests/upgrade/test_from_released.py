@@ -159,6 +159,8 @@ def test_every_row_and_every_pending_job_survives(old, project, db, cluster, dat
     assert migrate(db.url).revisions[0] == "0002"
     assert public_rows(db, columns)[0] == before
     assert dump_schema(cluster, db.url) == dump_schema(cluster, database_url)
+    total = Reports(Pool(db.url)).history("hour")["total"]
+    assert (total["completed"], total["failed"], total["died"]) == (4, 3, 2)
 
     iii = register_worker(db.url)
     assert iii.enqueue("echo", 1, queue="default", dedupe_key="hook") == made["deduplicated"]
