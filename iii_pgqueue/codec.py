@@ -37,7 +37,8 @@ def _simplify(value: object) -> object:
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    raise TypeError(f"JSON can't hold a value of type {type(value).__name__}")
+    advice = '; pass its model_dump(mode="json")' if hasattr(type(value), "model_dump") else ""
+    raise TypeError(f"JSON can't hold a value of type {type(value).__name__}{advice}")
 
 
 # `JSONEncoder.encode` builds one of these on each call, which costs as much as a small payload.

@@ -15,9 +15,12 @@ from functools import partial, wraps
 from typing import Any, TypedDict
 
 import psycopg2
+import pydantic
 import pytest
 
 from iii_pgqueue import InvalidInput, JobFailed, Receipt, register_worker
+from iii_pgqueue.client.call import EnqueueOptions
+from iii_pgqueue.db.enqueue import OPTIONS
 from iii_pgqueue.testing import drain, enqueued
 
 
@@ -114,7 +117,7 @@ def test_a_bad_argument_is_named_and_leaves_the_transaction_usable(iii, db):
             ([7], {"extra": float("nan")}, "argument extra is not JSON"),
             ([], {}, "missing a required argument: 'invoice'"),
             ([7], {"invoice": 7}, "multiple values for argument 'invoice'"),
-            ([7], {"delay": 7}, "got an unexpected keyword argument 'delay'"),
+            ([7], {"delay": 7}, r"got an unexpected keyword argument 'delay'.*using\(delay="),
             ([1, [], "", None, 5], {}, "too many positional arguments"),
         ]:
             with pytest.raises(InvalidInput, match=f"^task 'charge': {message}"):
@@ -181,8 +184,22 @@ def test_a_call_copies_its_arguments_and_keeps_its_options(iii):
     assert [job.metadata for job in enqueued(iii)] == [{"a": 1, "seen": {"items": [1]}}] * 2
     with pytest.raises(InvalidInput, match="delay must be"):
         t.using(delay=-1)
-    with pytest.raises(TypeError, match="countdown"):
+    with pytest.raises(TypeError, match=r"'countdown' is not an option of an enqueue.* delay,"):
         t.using(countdown=1)
+
+
+def test_a_slip_is_told_what_to_write_instead(iii):
+    class Order(pydantic.BaseModel):
+        id: int
+
+    @iii.task
+    def move(source: int, target: int): ...
+
+    with pytest.raises(InvalidInput, match=r"missing .* 'target'.* pass \*\*payload"):
+        move.enqueue({"source": 1, "target": 2})
+    with pytest.raises(InvalidInput, match=r"type Order; pass its model_dump"):
+        iii.publish("orders", Order(id=1))
+    assert set(OPTIONS) == EnqueueOptions.__optional_keys__
 
 
 def test_a_receipt_is_text_to_everything_else(iii, db):

@@ -50,6 +50,22 @@ _CHUNK_JOBS = 500
 _CHUNK_BYTES = 4 * 2**20
 _STATEMENT_BYTES = 256 * 2**20
 
+OPTIONS = (
+    "connection",
+    "debounce",
+    "debounce_max",
+    "dedupe_for",
+    "dedupe_key",
+    "dedupe_until",
+    "delay",
+    "expires_in",
+    "group",
+    "metadata",
+    "priority",
+    "queue",
+    "run_at",
+)
+
 
 def settings(
     delay: Duration | None = None,
@@ -62,8 +78,13 @@ def settings(
     debounce_max: Duration | None = None,
     expires_in: Duration | None = None,
     group: object = None,
+    **unknown: object,
 ) -> str | None:
     """The options of an enqueue, checked, as `iii._insert` takes them."""
+    if unknown:
+        raise TypeError(
+            f"{next(iter(unknown))!r} is not an option of an enqueue; they are {', '.join(OPTIONS)}"
+        )
     chosen: dict[str, Any] = {}
     if delay is not None:
         chosen["delay"] = codec.seconds(delay, "delay")

@@ -14,6 +14,7 @@ from iii_pgqueue import codec
 from iii_pgqueue.client.typed.annotations import resolve
 from iii_pgqueue.client.typed.compare import Mismatch
 from iii_pgqueue.client.typed.converter import Converter, converter_for
+from iii_pgqueue.db.enqueue import OPTIONS
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import InvalidInput, Reject
 
@@ -103,7 +104,14 @@ class Signature:
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise InvalidInput(f"{self._task}: {error}") from None
+            advice = ""
+            if misplaced := [
+                name for name in kwargs if name in OPTIONS and name not in self._names
+            ]:
+                advice = f"; options go in `using`, as in .using({misplaced[0]}=...).enqueue(...)"
+            elif len(args) == 1 and type(args[0]) is dict and args[0].keys() >= self._required:
+                advice = "; a task takes its own arguments, so for a dict of them pass **payload"
+            raise InvalidInput(f"{self._task}: {error}{advice}") from None
         for each in self._positional_only:
             if each.name in kwargs:
                 raise InvalidInput(f"{self._task}: {each.name} can only be given by position")
