@@ -190,3 +190,22 @@ def test_workers_run_exactly_what_the_model_allows(iii, db, seed):
     assert sorted(live) == sorted(h.having("due") + h.having("delayed"))
     assert h.seen["held back"]
     assert len(h.having("ended")) > 15
+
+
+def test_no_start_is_on_record_before_its_group_was_found_to_have_room(iii, db):
+    limits = {"group_concurrency": SLOTS, "group_rate_limit": "100/h"}
+    db.declare(q={"message_group_field": "g", **limits})
+    iii.enqueue_many("f", [{"g": g} for g in "abbbbbb"], queue="q")
+    db.rows("""
+        create table turns (at timestamptz);
+        create function note() returns trigger language plpgsql as $$
+        begin insert into public.turns values (clock_timestamp()); return null; end $$;
+        create trigger note after update on iii._groups execute function note()""")
+
+    claim = Worker(iii.internals.router.pool, ["f"]).exchange()
+
+    assert len(claim.jobs) == SLOTS
+    assert db.value("select count(*) from turns") > 1
+    assert claim.micros >= db.value("select iii._micros(max(at)) from turns")
+    assert db.column("""select iii._micros(started_at) from iii._jobs where worker is not null
+                        union select iii._micros(at) from iii._group_starts""") == [claim.micros]

@@ -231,6 +231,7 @@ declare
     checked record;
     due record;
     moment timestamptz;
+    began timestamptz;  -- when its attempts began, if later than `moment`
     snapshot text;  -- null unless we looked for jobs
     made_ready integer := 0;
     resume timestamptz;
@@ -272,6 +273,7 @@ begin
         end if;
         if iii._takes_turns(config) then
             due := iii._take_turns(config, me, allowed.slots, want, moment);
+            began := due.began;
         else
             due := iii._start_due_jobs(config, me, allowed.slots, want, moment);
         end if;
@@ -291,10 +293,10 @@ begin
     if config.rate_limit is not null or allowed.limited is not null
        or holders.holders -> me.id::text is distinct from jsonb_build_array(running + due.got, null) then
         perform iii._count_starts(config, holders, me.id, running, due.got, allowed.limited, allowed.free,
-                                  allowed.started_before, moment);
+                                  allowed.started_before, coalesce(began, moment));
     end if;
     return json_build_object(
-        'got', due.got, 'limited', allowed.limited, 'micros', iii._micros(moment),
+        'got', due.got, 'limited', allowed.limited, 'micros', iii._micros(coalesce(began, moment)),
         'wake_in', extract(epoch from allowed.wake_at - moment), 'timeout_ms', config.timeout_ms,
         'poll_interval_ms', coalesce(config.poll_interval_ms, 1000),
         'concurrency', config.concurrency, 'rewinds', coalesce(holders.rewinds, 0),

@@ -253,10 +253,29 @@ begin
     into row_ids, bytes, keyed, suspects, replan, causes from turn;
 end $$;
 
+-- Jobs end without the queue's lock, so a group's room may come from one that ended during this claim.
+-- No start may be on record before that end, and all that a claim starts have one started_at. So this
+-- moves the starts in `lines` from `was` to the present, which it returns.
+create or replace function iii._move_starts_to_now(config iii.queues, lines text, was timestamptz)
+returns timestamptz
+language plpgsql as $$
+declare
+    moment constant timestamptz := clock_timestamp();
+begin
+    if lines <> '' then
+        update iii._jobs set started_at = moment
+        where id = any (array(select left(l, 36)::uuid from unnest(string_to_array(lines, e'\n')) l
+                              where l <> ''));
+        update iii._group_starts set at = moment where queue = config.name and at = was;
+    end if;
+    return moment;
+end $$;
+
 -- _start_due_jobs, for a queue whose groups take turns. Here the cursor moves along the line.
 create or replace function iii._take_turns(
     config iii.queues, me iii._workers, slots integer, want jsonb, moment timestamptz,
-    out lines text, out got integer, out last json, out arrivals jsonb, out skipped jsonb
+    out lines text, out got integer, out last json, out arrivals jsonb, out skipped jsonb,
+    out began timestamptz
 )
 language plpgsql as $$
 declare
@@ -271,6 +290,7 @@ declare
 begin
     lines := '';
     got := 0;
+    began := moment;
     -- Each round serves one priority. A group that has too few jobs leaves its slots to the next round.
     for round in 1 .. 32 loop
         select (select jsonb_agg(jsonb_build_array(priority, iii._micros(first), 0))
@@ -316,7 +336,10 @@ begin
             turns.row_ids := iii._confirm_starts(turns.row_ids);
         end if;
         if turns.row_ids <> '{}' then
-            lines := lines || iii._start_jobs(config, me, turns.row_ids, moment);
+            if config.group_concurrency is not null then
+                began := iii._move_starts_to_now(config, lines, began);
+            end if;
+            lines := lines || iii._start_jobs(config, me, turns.row_ids, began);
             got := got + cardinality(turns.row_ids);
         end if;
         for i in 1 .. coalesce(cardinality(turns.replan), 0) loop
