@@ -81,7 +81,7 @@ def test_sqlalchemy_page(project, db):
 def test_testing_page(project):
     write_blocks(project, "testing.md")
     project.env["III_DATABASE_URL"] = f"postgresql:///none?host={project.folder}"
-    assert "2 passed" in shell(project, "pytest test_greetings.py")
+    assert "4 passed" in shell(project, "pytest test_greetings.py test_refunds.py")
 
 
 def test_coming_from_page(project, database_url):
