@@ -16,6 +16,7 @@ _TIMER_SECONDS = 2.0
 _PURGE_SECONDS = 10.0
 _SWEEP_STEP_SECONDS = 2.0
 _SWEEP_SECONDS = 10.0
+_SWEEP_SHARE = 0.0025
 _REWIND_SECONDS = 9.0
 _RETRY_SECONDS = 2.0
 _QUIET_SECONDS = 300.0
@@ -71,10 +72,13 @@ class Upkeep:
         return max(min(self._due.values()) - time.monotonic(), 0)
 
     def _sweep(self) -> float:
+        began = time.monotonic()
         step, now = run(upkeep.sweep(self._target)), time.monotonic()
         self._logged = {note: at for note, at in self._logged.items() if now < at + _QUIET_SECONDS}
         for note in step.notes:
             if note not in self._logged:
                 self._logged[note] = now
                 log.warning("sweep: %s", note)
-        return _SWEEP_STEP_SECONDS if step.more else _SWEEP_SECONDS
+        # Some pages cost more than others, such as those full of suspended jobs.
+        pause = max(_SWEEP_STEP_SECONDS, (now - began) / _SWEEP_SHARE)
+        return min(pause, _SWEEP_SECONDS) if step.more else _SWEEP_SECONDS

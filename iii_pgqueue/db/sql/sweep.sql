@@ -173,7 +173,10 @@ begin
         if part.relation = any (iii._tables_of_jobs()) then
             execute format(
                 'delete from iii.%1$I where ctid = any (array(select ctid from iii.%1$I '
-                'where ctid >= $1 and ctid < $2 and not iii._job_exists(job_id) for update skip locked))',
+                -- Spelled out, since a call for each row costs several times as much as its probes.
+                'where ctid >= $1 and ctid < $2 and coalesce((select 1 from iii._jobs where id = job_id), '
+                '(select 1 from iii._finished where id = job_id), '
+                '(select 1 from iii.dead_letters where id = job_id)) is null for update skip locked))',
                 part.relation) using low, high;
         end if;
 
