@@ -16,7 +16,7 @@ from iii_pgqueue.attempt.steps import steps_of
 from iii_pgqueue.attempt.waits import waits_of
 from iii_pgqueue.db.enqueue import Duration
 from iii_pgqueue.db.steps import StepId
-from iii_pgqueue.errors import IIIError, InvalidInput, JobFailed
+from iii_pgqueue.errors import IIIError, JobFailed
 from iii_pgqueue.sync_async import Op, run, run_async, twins
 
 T = TypeVar("T")
@@ -152,7 +152,8 @@ class Job:
         if not isinstance(until, datetime):
             return waits_of(self._attempt).sleep(_step_name(name), codec.seconds(until, "a sleep"))
         if until.utcoffset() is None or not 1970 < until.year < 9999:
-            raise InvalidInput("a sleep's end must have a time zone, and a year from 1971 to 9998")
+            problem = "a sleep's end must have a time zone, and a year from 1971 to 9998"
+            steps_of(self._attempt).mistake(problem)
         return waits_of(self._attempt).sleep(_step_name(name), until.astimezone(UTC))
 
     sleep, sleep_async = twins(_sleep)

@@ -22,7 +22,7 @@ from iii_pgqueue.attempt.pending import NOTHING, UndoPoint
 from iii_pgqueue.db import steps as db
 from iii_pgqueue.db.effects import Effects
 from iii_pgqueue.db.steps import Kind, RecordedStep, StepId
-from iii_pgqueue.errors import DatabaseUnavailable, Revoked, Snooze, WorkflowError
+from iii_pgqueue.errors import DatabaseUnavailable, InvalidInput, Revoked, Snooze, WorkflowError
 from iii_pgqueue.sync_async import Invoke, Op, Sleep, in_event_loop, tick
 
 _REPEATABLE = ("sleep", "wait_for")
@@ -140,6 +140,11 @@ class Steps:
         return records
 
     def once(self, name: str, function: Callable[[], Any]) -> Op[Any]:
+        if not callable(function):
+            self.mistake(
+                f"step {name!r} takes a function, not {type(function).__name__}: put `lambda:` "
+                "before the call"
+            )
         id, recorded = yield from self.reach(name, "once")
         if recorded is not None:
             if recorded.error is not None:
@@ -186,7 +191,7 @@ class Steps:
 
         step.touched = False
         try:
-            text = codec.encode((yield Invoke(function)), f"the result of step {step.name!r}")
+            text = _encode_value(step.name, (yield Invoke(function)))
             after = yield from pending.tally(attempt)
         except BaseException:
             yield from self._undo(step, before, point)
@@ -270,6 +275,15 @@ class Steps:
 
 
 _NOT_THE_STEPS = (Snooze, Revoked, DatabaseUnavailable, WorkflowError)
+
+
+def _encode_value(name: str, value: object) -> str:
+    try:
+        return codec.encode(value, f"the result of step {name!r}")
+    except InvalidInput as error:
+        error.retryable = False  # a retry would repeat what the function did, and fail again
+        error.add_note("The step's function had run. Have it return plain JSON, such as an id.")
+        raise
 
 
 def who_runs() -> object:

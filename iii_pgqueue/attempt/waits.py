@@ -206,7 +206,7 @@ class Waits:
     def _new_records(
         self, id: StepId, step: RecordedStep | None, kind: Kind, until: float | datetime | None
     ) -> Effects:
-        if step is not None:
+        if step is not None and step.error is None:  # else a redrive has taken its timeout back
             return Effects()
         records = self._steps.take_failures(self._steps.failures_seen())
         db.add_wait(records, self._attempt.id, id, kind, until)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import datetime
 
 import pytest
 
@@ -191,3 +192,19 @@ def test_too_many_steps(dies_at_once, monkeypatch):
             current_job().sleep("again", 0)
 
     assert "may have 5 steps" in dies_at_once(handler)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda job: job.once("charge", object), "the result of step 'charge'"),
+        (lambda job: job.once("charge", 7), "put `lambda:` before the call"),
+        (
+            lambda job: job.sleep("nap", datetime.fromisoformat("2030-01-01")),
+            "must have a time zone",
+        ),
+        (lambda job: job.gather("all", range(1_000_001)), "1,000,000 calls"),
+    ],
+)
+def test_what_no_retry_could_mend(dies_at_once, mistake, words):
+    assert words in dies_at_once(lambda _: mistake(current_job()))

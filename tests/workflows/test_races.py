@@ -201,3 +201,35 @@ def test_taking_a_signal_reads_no_other_step(iii, db):
     iii.run(burst=True)
     assert iii.wait(receipt, 0) == 100
     assert index_entries_read(db, "_steps_pkey") < 100 * 15
+
+
+def test_a_redriven_wait_takes_the_codes_new_timeout_and_keeps_its_count_of_runs(iii, db):
+    timeouts = [3600]
+    receipt = iii.function("f")(lambda _: current_job().wait_for("go", timeouts[-1])).enqueue(None)
+    iii.run(burst=True)
+    db.rows("update iii._steps set deadline = now(); update iii._jobs set run_at = now()")
+    iii.run(burst=True)
+    timeouts.append(None)
+    resolve(iii, "redrive", receipt)
+    iii.run(burst=True)
+    assert db.rows("select status, deadline, suspensions from iii.steps") == [("waiting", None, 2)]
+    iii.signal(receipt, "go", 7)
+    iii.run(burst=True)
+    assert iii.wait(receipt, 0) == 7
+
+
+def test_a_gather_that_raises_keeps_no_result_past_its_first_failure(iii, db, monkeypatch):
+    monkeypatch.setattr("iii_pgqueue.attempt.waits.MAX_GATHER_BYTES", 2000)
+
+    @iii.function("child")
+    def child(n):
+        raise Reject(str(n) * 1000)
+
+    @iii.function("parent")
+    def parent(keep):
+        current_job().gather("all", map(child.bind, range(3)), return_exceptions=keep)
+
+    raises, keeps = parent.enqueue_many([False, True])
+    iii.run(burst=True)
+    assert "is dead: 000" in iii.job(raises).last_error
+    assert "over 256 MiB" in iii.job(keeps).last_error

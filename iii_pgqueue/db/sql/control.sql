@@ -142,8 +142,8 @@ declare
     ids constant uuid[] := iii._restore_dead(filter, 'redrive', actor);
     returned record;
 begin
-    -- A job that died of a timeout waits again, or it could only die again.
-    delete from iii._steps
+    -- A job that died of a timeout waits again, or it could only die again. See _take_signal.
+    update iii._steps set finished_at = null
     where job_id = any (ids) and kind = 'wait_for' and error is not null and not final;
     for returned in
         select queue, array_agg(distinct group_key) filter (where group_key is not null) as groups

@@ -192,10 +192,23 @@ set enable_bitmapscan = off set jit = off set lock_timeout = '100ms' as $$
 declare
     wait iii._steps;
     next iii._signals;
+    earlier integer;
 begin
-    perform iii._commit_steps(w, claims, case when not exists (
+    perform iii._commit_steps(w, claims, null, 100);
+    -- A timeout that a redrive has taken back is recorded anew, and keeps its count of runs.
+    delete from iii._steps
+    where job_id = job and name = step and occurrence = step_occurrence
+      and error is not null and finished_at is null
+    returning suspensions into earlier;
+    if not exists (
         select from iii._steps where job_id = job and name = step and occurrence = step_occurrence
-    ) then effects end, 100);
+    ) then
+        perform iii._apply_effects(effects);
+    end if;
+    if earlier > 0 then
+        update iii._steps set suspensions = earlier
+        where job_id = job and name = step and occurrence = step_occurrence;
+    end if;
     select * into wait from iii._steps
     where job_id = job and name = step and occurrence = step_occurrence and finished_at is null;
     if found then
