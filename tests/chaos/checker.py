@@ -1,5 +1,7 @@
 """Reads the database after a run. Each rule is a query for the rows that break it."""
 
+from chaos import trees
+
 _VIEWS = """
     set jit = off;
     set work_mem = '128MB';
@@ -20,7 +22,8 @@ RULES = {
             when p.payload ->> 'then' = 'reject' then 'dead' else 'completed' end""",
     "a follow-up job did not complete": """
         select id, function_id, status from jobs
-        where function_id not in ('work', 'work_async', 'tick') and status <> 'completed'""",
+        where function_id not in ('work', 'work_async', 'flow', 'flow_async', 'tick')
+          and status <> 'completed'""",
     "a job exists twice": "select id from jobs group by id having count(*) > 1",
     "a job exists whose enqueue was rolled back": """
         select id from jobs where function_id like 'work%' except select id from plan""",
@@ -74,7 +77,8 @@ RULES = {
     "an attempt was spent that was not the job's own failure": """
         select job_id, outcome, error from attempts
         where outcome not in ('completed', 'cancelled', 'crashed')
-          and (payload ->> 'then' is null or error not like '%planned%')""",
+          and (payload ->> 'then' is null or error not like '%planned%')
+          and not (payload ? 'steps' and outcome = 'rejected' and error like '%JobFailed%')""",
     "attempts are not numbered from 1 without a gap": """
         select id, attempt, made from jobs left join (
             select job_id as id, count(*) as made from attempts group by 1) a using (id)
@@ -153,4 +157,6 @@ def check(db, acknowledged, runs):
         for rule, query in RULES.items():
             if rows := connection.execute(query).fetchall():
                 problems.append(f"{rule}: {len(rows)} rows, such as {rows[0]}")
+    for rule, where in trees.check(db).items():
+        problems.append(f"in a workflow, {rule}: {len(where)} times, such as {where[0]}")
     return problems

@@ -9,6 +9,7 @@ import os
 import time
 import uuid
 
+from chaos import trees
 from iii_pgqueue import Reject, Snooze, current_job, register_worker
 
 iii = register_worker()
@@ -108,4 +109,5 @@ def mirror(key):
 for name in ("follow_up", "step_follow_up", "obituary", "tick", "webhook"):
     iii.function(name)(lambda _: leave_trace())
 
+trees.register(iii, leave_trace)
 iii.schedule("every second", "* * * * * *", "tick")

@@ -19,13 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from chaos.checker import check
 from chaos.havoc import FAULTS, ROLE, Havoc
+from chaos.trees import REDRIVABLE
 from chaos.workload import Workload
 from iii_pgqueue.devdb.cluster import Cluster
 from support import ROOT, Database, Project
 
 _BACKLOG = "iii.job_status where finished_at is null and function_id <> 'tick'"
 _UNFINISHED = f"""select (select count(*) from {_BACKLOG})
-    + (select count(*) from iii.dead_letters where queue = 'held')"""
+    + (select count(*) from iii.dead_letters where queue = 'held')
+    + (select count(*) from {REDRIVABLE}) + (select count(*) from iii._wait_checks)"""
 
 
 def deal(count, seed):
@@ -86,9 +88,13 @@ def _project(folder, url):
 
 def _drain(db, workload, havoc, patience):
     """Until all is done or nothing moves. The checker then names what is left."""
-    while left := db.value(_UNFINISHED):
-        workload.settle()
-        if not _wait(havoc, patience, lambda left=left: db.value(_UNFINISHED) != left):
+
+    def unfinished():
+        workload.settle()  # each time, since a death leaves the number as it is
+        return db.value(_UNFINISHED)
+
+    while left := unfinished():
+        if not _wait(havoc, patience, lambda left=left: unfinished() != left):
             return
 
 

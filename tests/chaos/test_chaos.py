@@ -30,3 +30,16 @@ def test_the_checker_fails_without_fencing(tmp_path):
     problems = run(tmp_path, 3000, faults, 1, remove_fencing, patience=2)
     assert any("a state write is missing or doubled" in problem for problem in problems)
     assert any("more often than is recorded" in problem for problem in problems)
+
+
+def drop_wake_ups(db):
+    """In this database only, no parent hears that a child has ended."""
+    db.rows("""create function drop_it() returns trigger language plpgsql
+               as 'begin return null; end';
+               create trigger drop_it before insert on iii._wait_checks
+               for each row when (new.step is not null) execute function drop_it()""")
+
+
+def test_the_checker_fails_when_wake_ups_are_dropped(tmp_path):
+    problems = run(tmp_path, 600, ["deploy"], 1, drop_wake_ups, patience=1)
+    assert any("in a workflow, a job was left suspended" in problem for problem in problems)

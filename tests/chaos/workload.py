@@ -4,6 +4,7 @@ import json
 
 import psycopg
 
+from chaos import trees
 from chaos.havoc import ROLE
 from iii_pgqueue import register_worker
 from iii_pgqueue.db import jobs, queues
@@ -26,6 +27,10 @@ QUEUES = {
         **_RETRIES,
     },
     "limited": {"rate_limit": "25/s", **_RETRIES},
+    **{
+        name: {"dead_letter_function": "obituary", **settings, **_RETRIES}
+        for name, settings in trees.QUEUES.items()
+    },
 }
 _SHARES = {"standard": 45, "fair": 15, "fifo": 37, "held": 2, "limited": 1}
 _GROUPS = {"fifo": 200, "held": 20}
@@ -49,7 +54,7 @@ _OVERLOOKED = """
           where turn_at is not null or wake_at < clock_timestamp() + '1025 ms')
       and (queue, group_key) not in (
           select queue, group_key from iii._jobs where stage = 'ready' group by 1, 2
-          having count(*) >= 2)"""
+          having count(*) >= (select group_concurrency from iii.queues where name = queue))"""
 _RECORD = """
     insert into plan select id, (payload -> 'n')::integer, payload, now() + %s * interval '1 s'
     from unnest(%s::uuid[], %s::jsonb[]) u (id, payload)"""
@@ -65,6 +70,7 @@ class Workload:
         self._paused = None
         db.declare(**QUEUES)
         db.rows(_TABLES)
+        self._flows = trees.Operator(db, self._client, random)
 
     def produce(self, count):
         """One round: `count` jobs, and whatever an operator might do meanwhile."""
@@ -84,6 +90,10 @@ class Workload:
             self.acknowledged += count
             for receipt in self.random.sample(receipts, count // 200):
                 self._cancel(connection, receipt)
+            for _ in range(max(count // 100, 3)):
+                self._flows.start(connection)
+            for _ in range(3):
+                self._flows.meddle(connection)
 
     def settle(self):
         """Undo whatever keeps jobs from running."""
@@ -93,6 +103,7 @@ class Workload:
     def _operate(self, connection, may_pause=True):
         target = Borrowed(connection)
         run(jobs.resolve_dead(target, "redrive", queue="held"))
+        self._flows.redrive_all(connection)
         if self._paused:
             run(queues.set_paused(target, self._paused, False))
             self._paused = None

@@ -9,26 +9,26 @@ from random import Random
 
 import pytest
 
-from chaos import workflows
+from chaos import trees
 from iii_pgqueue import register_worker
 from support import eventually
 
 SEEDS = range(int(os.environ.get("III_TEST_SEEDS", "2")))
 _BUSY = f"""select exists (select from iii.job_status where finished_at is null)
-    or exists (select from iii._wait_checks) or exists (select from {workflows.REDRIVABLE})"""
+    or exists (select from iii._wait_checks) or exists (select from {trees.REDRIVABLE})"""
 
 
 @pytest.fixture
 def operator(iii, db):
     """Given a seed, it starts two workers. They never poll, so a lost notification shows."""
     usual = {"backoff_ms": 0, "poll_interval_ms": 60_000}
-    db.declare(**{name: settings | usual for name, settings in workflows.QUEUES.items()})
+    db.declare(**{name: settings | usual for name, settings in trees.QUEUES.items()})
 
     def start(seed):
-        made = workflows.Operator(db, iii, Random(seed))
+        made = trees.Operator(db, iii, Random(seed))
         for _ in range(2):
             worker = register_worker(db.url)
-            workflows.register(worker)
+            trees.register(worker)
             worker.start()
             stack.callback(worker.shutdown, grace=0)
         return made
@@ -52,22 +52,22 @@ def test_every_tree_ends_as_the_model_says(db, operator, seed):
         try:
             eventually(settled, 40)
         finally:
-            assert workflows.check(db) == {}
+            assert trees.check(db) == {}
     assert db.count("iii.job_status where status = 'completed'") > 30
     assert db.count("iii.attempts where outcome = 'failed' and error not like '%planned%'") == 0
 
 
 def test_the_model_sees_a_lost_wake_up_even_after_the_sweep_has_mended_it(iii, db):
-    db.declare(**workflows.QUEUES)
-    workflows.Operator(db, iii, Random(0))
-    workflows.register(iii)
+    db.declare(**trees.QUEUES)
+    trees.Operator(db, iii, Random(0))
+    trees.register(iii)
     plan = {"path": "0", "steps": [["listen", 0]], "then": "complete"}
     receipt = iii.enqueue("flow", plan, queue="flows")
     db.rows("insert into flow_plan select id, payload from iii.job_status")
     iii.run(burst=True)
     iii.signal(receipt, "outside", 0)
     db.rows("delete from iii._wait_checks")
-    assert workflows.check(db) == {"a job was left suspended": ["0"]}
+    assert trees.check(db) == {"a job was left suspended": ["0"]}
     db.rows("select iii._sweep()")
     iii.run(burst=True)
-    assert list(workflows.check(db)) == ["a wake-up was lost, and only the sweep made up for it"]
+    assert list(trees.check(db)) == ["a wake-up was lost, and only the sweep made up for it"]

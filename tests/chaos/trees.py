@@ -28,7 +28,7 @@ REDRIVABLE = f"""iii.dead_letters where function_id in {FUNCTIONS} and not final
 
 _EFFECTS = ["state", "insert", "enqueue"]
 _TABLES = """
-    create table step_effects (label text);
+    create table flow_effects (label text);
     create table flow_plan (id uuid primary key, payload jsonb);
     create table flow_cancels (id uuid);
     -- The sweep wakes a job whose wake-up was lost, and so would hide the loss.
@@ -43,7 +43,7 @@ def register(iii, leave_trace=lambda: None):
         if kind == "state":
             iii.state.set("step", uuid.uuid4(), label)
         elif kind == "insert":
-            current_job().connection.execute("insert into step_effects values (%s)", [label])
+            current_job().connection.execute("insert into flow_effects values (%s)", [label])
         else:
             iii.enqueue("step_effect", label, queue="flows")
 
@@ -191,7 +191,7 @@ class _Model:
             self._jobs[path].append(job)
         self._effects = Counter(
             db.column("""
-                select label from step_effects
+                select label from flow_effects
                 union all select value #>> '{}' from iii.state where scope = 'step'
                 union all select payload #>> '{}' from iii.job_status
                           where function_id = 'step_effect'""")
