@@ -65,6 +65,11 @@ def list_(
 def signal(target: Target, receipt: str, name: str, data: str, dedupe_key: str | None) -> None:
     """Send a job a signal, for its `wait_for`."""
     text = codec.encode(parse_json(data, "the signal's data"), "the signal's data")
+    # First, since the signal may end this wait and let the job begin another.
+    recorded = run(steps.read(target.pool, receipt))
+    awaited = [step.id.name for step in recorded if step.kind == "wait_for" and not step.over]
     if not run(steps.send_signal(target.pool, receipt, name, text, dedupe_key, os_user())):
         raise Failure(f"job {receipt} has completed or was cancelled, so it takes no signal")
     say(f"Sent {quoted(name)} to {receipt}.")
+    if awaited and name not in awaited:
+        say(f"The job is waiting for {quoted(awaited[-1])}, and keeps this one for later.")
