@@ -20,6 +20,14 @@ _PACKAGE = _HERE.parent
 _STATEMENT = re.compile(r"^(?=(?:create|comment|do) )", re.MULTILINE)
 _DEFINES = re.compile(r"create or replace (function|procedure|view) iii\.(\w+)")
 
+CITUS_SETTINGS = {"citus.enable_ddl_propagation": "off", "citus.propagate_set_commands": "none"}
+"""The schema stays on a Citus coordinator. And to pass on a SET LOCAL, Citus would send its nodes
+the whole script around it. Without Citus these do nothing."""
+STAY_ON_COORDINATOR = "".join(
+    f"select pg_catalog.set_config('{name}', '{value}', true);\n"
+    for name, value in CITUS_SETTINGS.items()
+)
+
 # The key is "iii-migr" in ASCII. `create schema if not exists` won't do: it needs the right to
 # create schemas even when this one exists.
 PREPARE = """\

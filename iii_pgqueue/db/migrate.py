@@ -75,11 +75,15 @@ def upgrade_with_cursor(
 ) -> Report:
     """`migrate` in the open transaction of a psycopg 3 or psycopg2 cursor."""
     with _savepoint(cursor):
+        names = "lock_timeout", "statement_timeout", "check_function_bodies"
+        settings = {
+            name: _value(cursor, f"select coalesce(current_setting('{name}', true), '')")
+            for name in (*names, *install.CITUS_SETTINGS)
+        }
+        _execute(cursor, install.STAY_ON_COORDINATOR)
         # Another migration is waited for with no limit, since we hold nothing yet.
         _execute(cursor, install.PREPARE)
         current, report = _inspect(cursor)
-        names = "lock_timeout", "statement_timeout", "check_function_bodies"
-        settings = {name: _value(cursor, f"show {name}") for name in names}
         _execute(cursor, "set local statement_timeout = 0")
         if report.changed:
             _execute(cursor, install.upgrade_sql(current, wait))
@@ -101,6 +105,7 @@ def script(
         raise InvalidInput(f"this release has no revision {current!r}") from None
     parts = (
         "begin isolation level read committed;",
+        install.STAY_ON_COORDINATOR,
         "set local client_encoding = 'UTF8';\nset local statement_timeout = 0;\n",
         install.PREPARE,
         install.upgrade_sql(current, wait),
