@@ -24,7 +24,7 @@ from iii_pgqueue.db.attempts import GUARD, NO_GUARD, UNGUARD
 from iii_pgqueue.db.call import Call
 from iii_pgqueue.db.connection import BEGIN
 from iii_pgqueue.db.drivers import Borrowed
-from iii_pgqueue.db.session_settings import TIMEOUTS, Values
+from iii_pgqueue.db.session_settings import TIMEOUTS, Values, change
 from iii_pgqueue.errors import DatabaseError, TransactionError
 from iii_pgqueue.sync_async import Op, StallsLoop, in_event_loop
 
@@ -35,7 +35,7 @@ ENDED = "the handler ended the job's transaction, which commits only with the jo
 OVER = "the job's transaction has ended"
 OPEN = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
-_LIFT_TIMEOUTS = [f"set local {name} = 0" for name in TIMEOUTS]
+_LIFT_TIMEOUTS = [change(name, "0") for name in TIMEOUTS]
 _CATALOG_SECONDS = 60.0
 _catalog_names: dict[object, tuple[float, list[str]]] = {}
 
@@ -225,8 +225,8 @@ class Transaction(ABC):
     def resume(self, first: Call, settings: Values) -> Op[None]:
         """Make the transaction that was chained the job's."""
         self._used, self._counted, self._probes = False, (0, 0), 0
-        untimed = ["set local statement_timeout = 0"] if self._has_timeouts else []
-        timed = ["set local statement_timeout to default"] if self._has_timeouts else []
+        untimed = [change("statement_timeout", "0")] if self._has_timeouts else []
+        timed = [change("statement_timeout", None)] if self._has_timeouts else []
         kept = session_settings.restore(settings, local=True)
         yield from self._send([*self._own_role(), *untimed, first, GUARD, *timed, *kept])
 

@@ -21,12 +21,12 @@ from psycopg.sql import quote
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.db import login
 from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
-from iii_pgqueue.db.session_settings import HAS_TIMEOUTS
+from iii_pgqueue.db.session_settings import HAS_TIMEOUTS, change
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import Op, in_event_loop, run
 
 BEGIN = "begin isolation level read committed"
-OWN_ROLE = "reset role"
+OWN_ROLE = change("role", None, local=False)
 """Returns to the connection's role, which may be one that it took after logging in."""
 
 _PROBE = f"""select pg_catalog.pg_backend_pid() || ' ' || {HAS_TIMEOUTS} || ' '

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import TypeAlias
 
-from psycopg.sql import quote
+from psycopg.sql import Identifier, quote
 
 Values: TypeAlias = Mapping[str, str | None]
 
@@ -69,14 +69,28 @@ def read(names: Collection[str]) -> str:
     )
 
 
+def change(name: str, value: str | None, local: bool = True) -> str:
+    """A statement that sets one, or with None resets it.
+
+    Not SET or RESET: to pass those on, Citus sends its nodes the whole script that they are in.
+    """
+    return f"select pg_catalog.set_config({quote(name)}, {quote(value)}, {local})"
+
+
 def restore(values: Values, local: bool) -> list[str]:
     """Statements that give settings these values, where they have others.
 
     The role comes last, since it may lack the right to set the rest.
     """
-    return [
-        f"select pg_catalog.set_config({quote(name)}, {quote(values[name] or '')}, {local}) "
-        f"where coalesce(pg_catalog.current_setting({quote(name)}, true), '') "
-        f"<> {quote(values[name] or '')}"
-        for name in sorted(values, key=lambda name: name == "role")
-    ]
+    names = sorted(values, key=lambda name: name == "role")
+    return [_restore_one(name, quote(values[name] or ""), local) for name in names]
+
+
+def _restore_one(name: str, value: str, local: bool) -> str:
+    differs = f"coalesce(pg_catalog.current_setting({quote(name)}, true), '') <> {value}"
+    if local and "." in name:
+        # Citus passes SET LOCAL on to its nodes, but not set_config. SET would misread a list
+        # such as search_path, so it is used only for the application's own settings.
+        target = Identifier(*name.split(".")).as_string()
+        return "do " + quote(f"begin if {differs} then set local {target} = {value}; end if; end")
+    return f"select pg_catalog.set_config({quote(name)}, {value}, {local}) where {differs}"

@@ -25,14 +25,15 @@ language plpgsql as $$
 declare
     base constant jsonb := coalesce(nullif(current_setting('iii.effects_base', true), ''), '[0, 2]');
     commands bigint := 0;
+    locks constant bigint := count(*) - (base -> 1)::bigint from pg_locks
+        where pid = pg_backend_pid() and (locktype = 'advisory' or locktype = 'relation'
+              and mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'));
 begin
-    if pg_current_xact_id_if_assigned() is not null then
+    -- A write to a Citus shard takes no transaction id here, but the first one takes a lock.
+    if pg_current_xact_id_if_assigned() is not null or locks > 0 then
         insert into iii._command_probe default values returning cmin::text::bigint + 1 into commands;
     end if;
-    return jsonb_build_array(commands - (base -> 0)::bigint, (
-        select count(*) - (base -> 1)::bigint from pg_locks
-        where pid = pg_backend_pid() and (locktype = 'advisory' or locktype = 'relation'
-              and mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'))));
+    return jsonb_build_array(commands - (base -> 0)::bigint, locks);
 end $$;
 
 -- Starts the job's own transaction. The attempt's lock marks it, so that _terminate can find it.
