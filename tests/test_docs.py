@@ -86,7 +86,7 @@ def test_the_python_reference_has_every_public_name(iii):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -105,3 +105,8 @@ def test_the_documented_grants_let_another_role_work(db, project):
     project.run("enqueue", "default", "f", "--dedupe-key", "k", check=True)
     assert "WARNING" not in project.burst().stderr
     assert db.count("iii.state") == 1
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"/{page.name})" not in table] == []
