@@ -22,6 +22,7 @@ from product import count, query
 CALL_SECONDS = 0.15
 GROUPED = "grouped"
 GROUPS = 20
+LONGEST_ARGUMENT = 128 * 1024  # Linux's limit
 YEARLY = "0 0 1 1 *"
 WORKERS = {"django": product.DJANGO_WORKER, "flask": product.FLASK_WORKER}
 # What each handler's job becomes, itself included. Fewer are sent of those that do more.
@@ -92,19 +93,24 @@ def sql_calls(url, payload, target):
 
 
 def cli_calls(url, payload, target):
-    def run(value, *arguments):
-        command = [*product.III_PG, *arguments, "-"]
-        product.run(*command, input=json.dumps(value).encode(), stdout=subprocess.DEVNULL)
+    def run(*arguments, **options):
+        product.run(*product.III_PG, *arguments, stdout=subprocess.DEVNULL, **options)
 
-    return {
-        "typed": lambda n: run(stored_arguments(payload), "enqueue", UNSERVED, "typed::sync"),
-        "group": lambda n: run(payload | {"group": n}, "enqueue", UNSERVED, "echo::sync"),
-        "publish": lambda n: run(payload, "publish", TOPIC),
-        "signal": lambda n: run(payload, "jobs", "signal", target, "go"),
-        "schedule": lambda n: run(
-            payload, "schedules", "put", f"s{n}", YEARLY, QUEUE, "echo::sync"
-        ),
+    def pipe(value, *arguments):
+        run(*arguments, "-", input=json.dumps(value).encode())
+
+    calls = {
+        "typed": lambda n: pipe(stored_arguments(payload), "enqueue", UNSERVED, "typed::sync"),
+        "group": lambda n: pipe(payload | {"group": n}, "enqueue", UNSERVED, "echo::sync"),
+        "publish": lambda n: pipe(payload, "publish", TOPIC),
     }
+    text = json.dumps(payload)
+    if len(text) < LONGEST_ARGUMENT:  # These two commands don't read standard input.
+        calls["signal"] = lambda n: run("jobs", "signal", target, "go", text)
+        calls["schedule"] = lambda n: run(
+            "schedules", "put", f"s{n}", YEARLY, QUEUE, "echo::sync", text
+        )
+    return calls
 
 
 CALLS = {
