@@ -22,7 +22,8 @@ INSERT = "insert into ledger values (%s, %s)"
 
 
 def test_a_short_chaos_run_on_distributed_tables(tmp_path, monkeypatch):
-    tables, servers = {"effects": "job_id", "step_effects": "job_id", "plan": "id"}, []
+    tables = {"effects": "job_id", "step_effects": "job_id", "flow_effects": "label", "plan": "id"}
+    servers = []
 
     def make_server(settings):
         servers.append(Coordinator(settings))
