@@ -120,10 +120,10 @@ def producer_for(target: Target) -> Client:
     return client
 
 
-def read_payload(argument: str | None) -> Any:
+def read_payload(argument: str | None, what: str = "the payload") -> Any:
     if argument == "-":
         argument = _text(sys.stdin.buffer).read(_LONGEST_TEXT + 1)
-    return {} if argument is None else parse_json(argument, "the payload")
+    return {} if argument is None else parse_json(argument, what)
 
 
 def _enqueue_file(

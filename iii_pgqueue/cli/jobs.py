@@ -9,7 +9,7 @@ import click
 from iii_pgqueue import codec
 from iii_pgqueue.cli.bulk import cancel, erase
 from iii_pgqueue.cli.common import Failure, Target, pass_target
-from iii_pgqueue.cli.enqueue import parse_json
+from iii_pgqueue.cli.enqueue import read_payload
 from iii_pgqueue.cli.listing import (
     NAME,
     RECEIPT,
@@ -59,12 +59,12 @@ def list_(
 @command.command()
 @click.argument("receipt", type=RECEIPT)
 @click.argument("name", type=NAME)
-@click.argument("data", metavar="[JSON]", default="null")
+@click.argument("data", metavar="[JSON | -]", default="null")
 @click.option("--dedupe-key", type=NAME, help="A second signal with this key is dropped.")
 @pass_target
 def signal(target: Target, receipt: str, name: str, data: str, dedupe_key: str | None) -> None:
     """Send a job a signal, for its `wait_for`."""
-    text = codec.encode(parse_json(data, "the signal's data"), "the signal's data")
+    text = codec.encode(read_payload(data, "the signal's data"), "the signal's data")
     # First, since the signal may end this wait and let the job begin another.
     recorded = run(steps.read(target.pool, receipt))
     awaited = [step.id.name for step in recorded if step.kind == "wait_for" and not step.over]

@@ -9,7 +9,7 @@ import click
 
 from iii_pgqueue import codec
 from iii_pgqueue.cli.common import Failure, Target, pass_target
-from iii_pgqueue.cli.enqueue import parse_json, producer_for
+from iii_pgqueue.cli.enqueue import producer_for, read_payload
 from iii_pgqueue.cli.listing import NAME, limit_option
 from iii_pgqueue.cli.output import json_option, print_json, say, table
 from iii_pgqueue.client.call import Call, Template
@@ -91,7 +91,7 @@ command.add_command(show, "get")
 @click.argument("cron")
 @click.argument("queue")
 @click.argument("function_id", metavar="FUNCTION")
-@click.argument("payload", metavar="[JSON]", default="{}")
+@click.argument("payload", metavar="[JSON | -]", default="{}")
 @click.option("--timezone", default="UTC", show_default=True, help="As Europe/Berlin.")
 @click.option("--overlap/--no-overlap", default=True, help="Or skip ticks until the last job ends.")
 @pass_target
@@ -101,9 +101,7 @@ def put(
     """Create or replace a stored schedule."""
     client = producer_for(target)
     template = Template(client.internals.producer, function_id, {"queue": queue})
-    call: Call[Any] = Call(
-        template, codec.encode(parse_json(payload, "the payload"), "the payload")
-    )
+    call: Call[Any] = Call(template, codec.encode(read_payload(payload), "the payload"))
     client.schedules.put(name, cron, call, **options)
     say(f"Schedule {quoted(name)} is stored.")
 
