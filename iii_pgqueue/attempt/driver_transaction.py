@@ -132,9 +132,10 @@ class DriverTransaction(Transaction):
         driver, answer = self.driver, None
         # psycopg2 tracks the transaction by itself, so it must be the one to end it.
         apart = end is not None and self._psycopg2 and not driver.autocommit
-        texts = [each if isinstance(each, str) else each.sql() for each in statements]
-        texts += [end] if end and not apart else []
         arguments = [a for each in statements if isinstance(each, Call) for a in each.arguments]
+        percent = "%%" if arguments else "%"  # a setting's value may have one
+        texts = [s.replace("%", percent) if isinstance(s, str) else s.sql() for s in statements]
+        texts += [end] if end and not apart else []
         try:
             if texts:
                 opened = (

@@ -58,7 +58,7 @@ def test_a_suspended_job_says_what_it_waits_for(cli, web, iii, db, row):
     assert f"/jobs/{cli.json('jobs', 'show', receipt)['steps'][2]['child']}" in links(page.text)
 
     assert 'is waiting for "approval"' in cli("jobs", "signal", receipt, "aproval")
-    assert "is waiting" not in cli("jobs", "signal", receipt, "approval", '{"ok": true}')
+    assert "is waiting" not in cli("jobs", "signal", receipt, "approval", "-", input='{"ok": true}')
     assert '"approval" has come' in cli("jobs", "show", receipt)
     assert 'in step "cool off", and wakes in 60 min' in told("default")
     assert cli.json("jobs", "show", receipt)["steps"][3]["value"] == {"ok": True}

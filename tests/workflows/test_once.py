@@ -255,3 +255,39 @@ def test_a_recorded_error_comes_back_as_it_was(error):
 def test_an_error_that_cant_be_rebuilt_is_a_step_failed():
     again = recorded_errors.rebuild(recorded_errors.record(Opaque({1, 2})))
     assert (type(again), str(again)) == (StepFailed, "Opaque: 2 things")
+
+
+def test_a_setting_with_a_percent_sign_is_carried_past_it(iii, db, rows, work):
+    @iii.function("f")
+    def handler(_):
+        execute("select set_config('app.tenant', %s, true)", "100%s")
+        current_job().once("write", lambda: execute("insert into rows values ('step')"))
+        return execute("select current_setting('app.tenant')")
+
+    receipt = handler.enqueue(None)
+    work()
+    assert iii.job(receipt).result == "100%s"
+
+
+def test_a_write_to_a_foreign_table_is_one_of_its_effects(iii, db, rows):
+    if not db.count("pg_available_extensions where name = 'postgres_fdw'"):
+        pytest.skip("this server lacks postgres_fdw")
+    with db.connect() as connection:
+        info = connection.info
+        connection.execute(f"""
+            create extension postgres_fdw;
+            create server same foreign data wrapper postgres_fdw
+                options (host '{info.host}', port '{info.port}', dbname '{info.dbname}');
+            create user mapping for public server same options (user '{info.user}');
+            create schema far;
+            import foreign schema public limit to (rows) from server same into far""")
+
+    @iii.function("f")
+    def handler(_):
+        current_job().once("write", lambda: execute("insert into far.rows values ('step')"))
+        if current_job().attempt == 1:
+            raise ValueError
+
+    handler.enqueue(None)
+    drain(iii, raise_errors=False)
+    assert db.count("rows") == 1

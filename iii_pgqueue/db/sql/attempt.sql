@@ -27,9 +27,11 @@ declare
     commands bigint := 0;
     locks constant bigint := count(*) - (base -> 1)::bigint from pg_locks
         where pid = pg_backend_pid() and (locktype = 'advisory' or locktype = 'relation'
-              and mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'));
+              and mode not in ('AccessShareLock', 'RowShareLock')
+              and (mode <> 'RowExclusiveLock' or relation in (select ftrelid from pg_foreign_table)));
 begin
-    -- A write to a Citus shard takes no transaction id here, but the first one takes a lock.
+    -- A write to a Citus shard or a foreign table takes no transaction id here, but the first one
+    -- takes a lock.
     if pg_current_xact_id_if_assigned() is not null or locks > 0 then
         insert into iii._command_probe default values returning cmin::text::bigint + 1 into commands;
     end if;
