@@ -1,14 +1,21 @@
 """Every test gets its own database, on one real server for each pytest process."""
 
+import compileall
 import uuid
 from contextlib import closing
 
 import pytest
 
+import iii_pgqueue
 from iii_pgqueue import register_worker
 from iii_pgqueue.db.migrate import migrate
 from iii_pgqueue.devdb.cluster import Cluster
 from support import Database, Project
+
+
+def pytest_configure():
+    # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package.
+    compileall.compile_dir(iii_pgqueue.__path__[0], quiet=1)
 
 
 @pytest.fixture(autouse=True)

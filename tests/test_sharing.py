@@ -42,7 +42,7 @@ def test_a_role_or_setting_ends_with_its_job(iii, db):
     assert iii.wait(first) == iii.wait(second) == ["postgres", '"$user", public']
 
 
-def test_plain_calls_that_contend_on_the_event_loop_spend_nothing(iii, db, caplog):
+def test_plain_calls_that_contend_on_the_event_loop_wait_their_turn(iii, db):
     db.declare(default={"max_retries": 1})
 
     @iii.function("f")
@@ -53,14 +53,14 @@ def test_plain_calls_that_contend_on_the_event_loop_spend_nothing(iii, db, caplo
     handler.enqueue_many(range(12))
     iii.run(burst=True)
     assert (iii.state.get("s", "n"), db.count("iii.attempts")) == (12, 12)
-    assert "`_async` twin" in caplog.text
+    assert db.count("iii.reruns") == 0
 
 
 @pytest.mark.parametrize(
     "wrap", [RuntimeError, lambda error: ExceptionGroup("", [error, KeyError()])]
 )
-def test_a_wrapped_deadlock_spends_nothing(iii, db, wrap):
-    db.declare(default={"max_retries": 1})
+def test_a_wrapped_deadlock_spends_an_attempt_too(iii, db, wrap):
+    db.declare(default={"backoff_ms": 1})
     barrier, runs = threading.Barrier(2, timeout=30), []
 
     @iii.function("f")
@@ -77,7 +77,8 @@ def test_a_wrapped_deadlock_spends_nothing(iii, db, wrap):
     handler.enqueue_many(["ab", "ba"])
     iii.run(burst=True)
     assert len(runs) == 3
-    assert db.column("select outcome from iii.attempts") == ["completed"] * 2
+    outcomes = db.column("select outcome from iii.attempts order by 1")
+    assert (outcomes, db.count("iii.reruns")) == (["completed", "completed", "failed"], 0)
 
 
 def test_a_lock_needs_a_transaction(iii):

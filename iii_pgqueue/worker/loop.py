@@ -144,12 +144,7 @@ class Loop:
                 self._receive(self._inbox.get(timeout=wait))
             except Empty:
                 return
-        for _ in range(self._inbox.qsize()):
-            item = self._inbox.get_nowait()
-            if type(item) is Attempt:
-                self._ended.append(item)
-            else:
-                self._receive(item)
+        self._empty_inbox()
         if self._ended and len(self._ended) < len(self._held):
             self._linger(self._ended[0], waited)
 
@@ -168,8 +163,16 @@ class Loop:
             while len(self._ended) < enough and now < until:
                 self._receive(self._inbox.get(timeout=until - now))
                 now = time.monotonic()
-        for _ in range(self._inbox.qsize()):
-            self._receive(self._inbox.get_nowait())
+        self._empty_inbox()
+
+    def _empty_inbox(self) -> None:
+        with suppress(Empty):  # under gevent, an item is counted just before it can be taken
+            for _ in range(self._inbox.qsize()):
+                item = self._inbox.get_nowait()
+                if type(item) is Attempt:
+                    self._ended.append(item)
+                else:
+                    self._receive(item)
 
     def _receive(self, item: Attempt | str) -> None:
         if isinstance(item, Attempt):

@@ -169,6 +169,7 @@ def test_upgrade_refuses_offline_mode():
         upgrade(create_mock_engine("postgresql://", print))
 
 
+@pytest.mark.filterwarnings("ignore:Did not recognize type")  # only where ours are not left out
 def test_autogenerate_proposes_nothing_of_ours(db):
     db.rows("create table theirs ()")
 

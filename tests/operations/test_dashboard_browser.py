@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
@@ -107,12 +108,14 @@ def test_an_operator_finds_a_dead_job_reads_its_error_and_redrives_it(browser, r
 def test_a_double_click_acts_once_and_keeps_the_filter(browser, root, db, kill):
     kill("timeout 1", "timeout 2", "other")
     browser.get(root + "dead?error=timeout")
-    with db.connect() as slow:  # so that the first click is still unanswered at the second
+    # The lock keeps the first click unanswered at the second. The driver may wait for that answer.
+    with ThreadPoolExecutor() as threads, db.connect() as slow:
         slow.execute("select from iii.dead_letters for update")
-        browser.execute_script(
+        threads.submit(
+            browser.execute_script,
             """const button = document.querySelector("td.actions button");
                setTimeout(() => button.click());
-               setTimeout(() => button.click(), 50);"""
+               setTimeout(() => button.click(), 50);""",
         )
         eventually(lambda: db.count("pg_locks where not granted"))
         time.sleep(0.2)

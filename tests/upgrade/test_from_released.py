@@ -77,7 +77,8 @@ def produce(name):
     with psycopg.connect(os.environ["III_DATABASE_URL"]) as connection:
         while not Path("enough").exists():
             key = f"{name} {len(made)}"
-            mine = connection if name % 2 else None
+            # Release 0.1 can't borrow a connection of psycopg 3.2, whose cursors are no iterators.
+            mine = connection if name % 2 and hasattr(psycopg.Cursor, "__next__") else None
             made.append(echo.enqueue(1, queue="paused", connection=mine))
             made.append(echo.enqueue({"g": name}, queue="held", dedupe_key=key, connection=mine))
             connection.commit()
