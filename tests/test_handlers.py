@@ -286,7 +286,9 @@ def test_there_is_no_current_job_outside_a_handler():
         current_job()
 
 
-def test_the_logger_names_the_job(iii, caplog):
+def test_the_logger_names_the_job(iii, caplog, monkeypatch):
+    # An earlier test may have run the worker command in this process, which adds one.
+    monkeypatch.setattr(logging.getLogger("iii_pgqueue.job"), "filters", [])
     caplog.set_level(logging.INFO)
     receipt = iii.register_function("f", lambda _: Logger().info("100% done", {"a": 1})).enqueue(0)
     iii.run(burst=True)

@@ -1,7 +1,7 @@
 """One connection of our own, driven through libpq.
 
-A cursor would double the cost of an enqueue, and can't give a call a deadline. Nothing here
-relies on session state, so it works through a transaction pooler.
+A cursor would double the cost of an enqueue, and can't give a call a deadline. Behind a transaction
+pooler, nothing here relies on session state.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ import asyncio
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import psycopg
@@ -20,7 +21,7 @@ from psycopg.sql import quote
 
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.db import login
-from iii_pgqueue.db.call import Call, LongAnswerCall, server_error
+from iii_pgqueue.db.call import Call, LongAnswerCall, server_error, sqlstate_of
 from iii_pgqueue.db.session_settings import HAS_TIMEOUTS, change
 from iii_pgqueue.errors import DatabaseUnavailable, IIIError
 from iii_pgqueue.sync_async import Op, in_event_loop, run
@@ -28,6 +29,10 @@ from iii_pgqueue.sync_async import Op, in_event_loop, run
 BEGIN = "begin isolation level read committed"
 OWN_ROLE = change("role", None, local=False)
 """Returns to the connection's role, which may be one that it took after logging in."""
+
+_PREPARE_AT = 5
+# No such statement; or, on a server without its 2024 fixes, a CALL of a procedure that was replaced.
+_STALE_STATEMENT = ("26000", "XX000")
 
 _PROBE = f"""select pg_catalog.pg_backend_pid() || ' ' || {HAS_TIMEOUTS} || ' '
     || pg_catalog.current_setting('default_transaction_isolation')"""
@@ -43,6 +48,8 @@ class Connection:
     def __init__(self, url: str, connect_timeout: int = 10, timeout: float | None = None) -> None:
         """`timeout` is how long an answer may take, unless the call has a limit of its own."""
         self._timeout = timeout
+        self._uses: Counter[str] = Counter()
+        self._prepared: dict[str, bytes] = {}
         driver, role = login.connect(url, connect_timeout)
         login.close_with(self, driver)
         self.pgconn = driver.pgconn
@@ -81,16 +88,38 @@ class Connection:
         """Run one call in a READ COMMITTED transaction of its own."""
         # A procedure can commit only if it is sent alone, with no role taken before it.
         if type(call) is LongAnswerCall and not (self.pooled and self._take_role):
-            yield from self.send((call.as_procedure(),), timeout)
-            return (yield from self.receive())[0]
+            return (yield from self._call_alone(call.as_procedure(), timeout))
         if self._read_committed:
-            yield from self.send((call,), timeout)
-            return (yield from self.receive())[0]
+            return (yield from self._call_alone(call, timeout))
         try:
             return (yield from self.batch([BEGIN, call, "commit"], timeout))[1]
         except IIIError:
             if not self.broken:
                 yield from self.batch(["rollback"], timeout)
+            raise
+
+    def _call_alone(self, call: Call, timeout: float | None) -> Op[str | None]:
+        """On a direct connection, a routine that is called often is prepared."""
+        text = call.sql("${}")
+        name = self._prepared.get(text)
+        if name is None:
+            self._uses[text] += 1
+            if self.pooled or self._uses[text] < _PREPARE_AT:
+                return (yield from self.batch((call,), timeout))[0]
+        self._added = ()
+        try:
+            if name is None:
+                name = f"iii_{len(self._prepared)}".encode()
+                yield from self._start(timeout, self.pgconn.send_prepare, name, text.encode())
+                yield from self.receive()
+                self._prepared[text] = name
+            values = [a if a is None else a.encode() for a in call.arguments]
+            yield from self._start(timeout, self.pgconn.send_query_prepared, name, values)
+            return (yield from self.receive())[0]
+        except IIIError as error:
+            if sqlstate_of(error) in _STALE_STATEMENT:
+                self.close()
+                raise DatabaseUnavailable(f"lost a prepared statement: {error}") from None
             raise
 
     def batch(
@@ -133,22 +162,28 @@ class Connection:
         return statement.sql().encode() % tuple(values)
 
     def send(self, statements: Sequence[Call | str], timeout: float | None = None) -> Op[None]:
-        pgconn, socket = self.pgconn, self._socket
         if self._take_role is not None:
             statements = self._with_role(statements, self._take_role)
+        return self._start(timeout, self._queue_up, statements)
+
+    def _queue_up(self, statements: Sequence[Call | str]) -> None:
+        pgconn = self.pgconn
+        if len(statements) > 1:
+            pgconn.enter_pipeline_mode()
+        for statement in statements:
+            if isinstance(statement, str):
+                pgconn.send_query_params(statement.encode(), None)
+            else:
+                values = [a if a is None else a.encode() for a in statement.arguments]
+                pgconn.send_query_params(statement.sql("${}").encode(), values)
+        if len(statements) > 1:
+            pgconn.pipeline_sync()
+
+    def _start(self, timeout: float | None, send: Callable[..., None], *what: object) -> Op[None]:
         timeout = timeout or self._timeout
-        socket.deadline = None if timeout is None else time.monotonic() + timeout
+        self._socket.deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            if len(statements) > 1:
-                pgconn.enter_pipeline_mode()
-            for statement in statements:
-                if isinstance(statement, str):
-                    pgconn.send_query_params(statement.encode(), None)
-                else:
-                    values = [a if a is None else a.encode() for a in statement.arguments]
-                    pgconn.send_query_params(statement.sql("${}").encode(), values)
-            if len(statements) > 1:
-                pgconn.pipeline_sync()
+            send(*what)
             yield from self._flush()
         except BaseException as error:
             raise self._abandon(error) from None

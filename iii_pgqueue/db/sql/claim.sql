@@ -290,8 +290,8 @@ begin
         perform iii._notify_if_idle(q);
     end if;
     -- A worker that only replaces the jobs that it ends has nothing new to record.
-    if config.rate_limit is not null or allowed.limited is not null
-       or holders.holders -> me.id::text is distinct from jsonb_build_array(running + due.got, null) then
+    if config.rate_limit is not null or holders.holders -> me.id::text is distinct from
+            jsonb_build_array(running + due.got, case when allowed.limited = 'concurrency' then 0 end) then
         perform iii._count_starts(config, holders, me.id, running, due.got, allowed.limited, allowed.free,
                                   allowed.started_before, coalesce(began, moment));
     end if;
