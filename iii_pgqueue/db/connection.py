@@ -31,7 +31,7 @@ OWN_ROLE = change("role", None, local=False)
 """Returns to the connection's role, which may be one that it took after logging in."""
 
 _PREPARE_AT = 5
-# No such statement; or, on a server without its 2024 fixes, a CALL of a procedure that was replaced.
+# No such statement or, before PostgreSQL 14.12 and 15.7, a CALL of a procedure that was replaced.
 _STALE_STATEMENT = ("26000", "XX000")
 
 _PROBE = f"""select pg_catalog.pg_backend_pid() || ' ' || {HAS_TIMEOUTS} || ' '
