@@ -12,12 +12,12 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import psutil
 import psycopg
 
 from iii_pgqueue import register_worker
 from iii_pgqueue.db.migrate import migrate
 from iii_pgqueue.devdb.cluster import Cluster
+from workflows import cpu_seconds, parent_of
 
 JOBS = """
 from iii_pgqueue import register_worker
@@ -35,10 +35,6 @@ FIRED = """
            extract(epoch from max(enqueued_at) - %(tick)s),
            extract(epoch from max(finished_at) - %(tick)s), count(finished_at)
     from iii.job_status"""
-
-
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def measure(url, folder, options):
@@ -71,17 +67,14 @@ def measure(url, folder, options):
         time.sleep(2)
         if datetime.now(UTC) + timedelta(seconds=options.idle) > tick:
             sys.exit("the puts took too long to leave time for the idle measurement")
-        first = psutil.Process(workers[0].pid)
-        ours = [first, *first.children(recursive=True)]
-        sessions = "select pid from pg_stat_activity where datname = current_database()"
-        server = [psutil.Process(pid) for (pid,) in db.execute(sessions)]
+        ours, server = workers[0].pid, parent_of(db.info.backend_pid)
         before = cpu_seconds(ours), cpu_seconds(server)
         time.sleep(options.idle)
         share = (cpu_seconds(ours) - before[0]) / options.idle
         server_share = (cpu_seconds(server) - before[1]) / options.idle / WORKERS
         print(
             f"idle, with {options.stored:,} schedules: a worker and its supervisor use {share:.2%} "
-            f"of a core, and their sessions in the server {server_share:.2%}"
+            f"of a core, and the server, for each, {server_share:.2%}"
         )
 
         deadline = tick + timedelta(seconds=60)
