@@ -103,10 +103,9 @@ def flood(rig, scale):
                                   - min(started_at) from iii._finished""")
         later = r.value("""select max(started_at - enqueued_at) from iii._finished
                            where group_key like 'small%'""")
-    target = max(2 * JOB_SECONDS, 0.1) * 1000
     for name, wait in (("as the worker starts", first), ("the worst of 20 later", later)):
         milliseconds = wait.total_seconds() * 1000
-        print(f"behind {jobs:,} jobs, {name}: {milliseconds:.0f} ms (target {target:.0f})")
+        print(f"behind {jobs:,} jobs, {name}: {milliseconds:.0f} ms")
 
 
 def many(rig, scale):
@@ -123,7 +122,7 @@ def many(rig, scale):
             r.fill("nothing", idle // 2, "'delayed ' || n", settings='{"delay": 3600}')
             r.until("select not exists (select from iii._group_checks)")
             rates.append(r.drain_rate(jobs, "n %% 100"))
-    compare(f"{groups:,} groups, all but 100 at their limit or delayed", *rates, "100 groups", 80)
+    compare(f"{groups:,} groups, all but 100 at their limit or delayed", *rates, "100 groups")
 
 
 def cost(rig, scale):
@@ -132,14 +131,11 @@ def cost(rig, scale):
         with rig({**keys, "concurrency": 100}) as r, r.worker():
             r.until("select exists (select from iii.workers)")
             rates.append(r.drain_rate(jobs, "n %% 1000"))
-    compare("1,000 groups with group_concurrency", *rates, "no groups", 50)
+    compare("1,000 groups with group_concurrency", *rates, "no groups")
 
 
-def compare(name, base, rate, base_name, target):
-    print(
-        f"{name}: {rate:,.0f}/s, {rate / base:.0%} of {base:,.0f}/s with {base_name}"
-        f" (target {target}%)"
-    )
+def compare(name, base, rate, base_name):
+    print(f"{name}: {rate:,.0f}/s, {rate / base:.0%} of {base:,.0f}/s with {base_name}")
 
 
 def main():

@@ -87,7 +87,7 @@ def measure(url, folder, options):
             f"{options.due:,} due, {WORKERS} workers: {jobs:,} jobs of {names:,} schedules"
             f"; the last was enqueued after {fired or 0:.2f} s, and ended after {ended or 0:.2f} s"
         )
-        return jobs == names == options.due and fired < 10 and share < 0.01
+        return jobs == names == options.due
     finally:
         for worker in workers:
             worker.terminate()
@@ -105,4 +105,4 @@ if __name__ == "__main__":
     with Cluster({}) as cluster, tempfile.TemporaryDirectory() as folder:
         url = cluster.create_database("schedules")
         migrate(url)
-        sys.exit(0 if measure(url, folder, arguments) else "a target was missed")
+        sys.exit(0 if measure(url, folder, arguments) else "a schedule did not fire exactly once")

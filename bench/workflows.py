@@ -124,11 +124,11 @@ def suspended(rig, options):
             worker, server = idle_shares(full, options.idle_seconds)
             print(
                 f"an idle worker beside {many:,} suspended jobs: {worker + server:.2%} of a core,"
-                f" of which the server {server:.2%} (target 1%)"
+                f" of which the server {server:.2%}"
             )
             rates = [[r.drain_rate(jobs, "0") for r in (bare, full)] for _ in range(3)]
     medians = [sorted(each)[1] for each in zip(*rates, strict=True)]
-    compare(f"a drain beside {many:,} suspended jobs", *medians, "none", 90)
+    compare(f"a drain beside {many:,} suspended jobs", *medians, "none")
 
 
 def gather(rig, options):
@@ -146,7 +146,7 @@ def gather(rig, options):
             print(
                 f"a gather of {size:,}: {seconds:.1f} s ({started:.1f} to enqueue, {last_run:.1f}"
                 f" to read the results), {seconds / size * 1e6:.0f} µs a child; the worker's peak"
-                f" is {peak_megabytes(pid):.0f} MB, from {idle:.0f} MB (target 1,000)"
+                f" is {peak_megabytes(pid):.0f} MB, from {idle:.0f} MB"
             )
 
 
