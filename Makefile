@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: test test-matrix chaos lint format demo bench
 
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

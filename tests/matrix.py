@@ -72,7 +72,7 @@ def main():
         pytest = environment(f"{version}-{libraries}", available[release], pins) / "bin/pytest"
         env = {**os.environ, "III_PG_VERSION": str(postgres)}
         env.pop("III_PG_BIN", None)  # it would outrank the version
-        done = subprocess.run([pytest, "-n", "2", *sys.argv[1:]], cwd=ROOT, env=env)
+        done = subprocess.run([pytest, "-n", "3", *sys.argv[1:]], cwd=ROOT, env=env)
         results[cell] = done.returncode == 0
     for cell, passed in results.items():
         print(f"{cell}: {'passed' if passed else 'FAILED'}")

@@ -286,14 +286,13 @@ def test_there_is_no_current_job_outside_a_handler():
         current_job()
 
 
-def test_the_logger_names_the_job(iii, caplog, monkeypatch):
-    # An earlier test may have run the worker command in this process, which adds one.
-    monkeypatch.setattr(logging.getLogger("iii_pgqueue.job"), "filters", [])
+def test_the_logger_names_the_job(iii, caplog):
     caplog.set_level(logging.INFO)
     receipt = iii.register_function("f", lambda _: Logger().info("100% done", {"a": 1})).enqueue(0)
     iii.run(burst=True)
     (record,) = (each for each in caplog.records if each.name == "iii_pgqueue.job")
-    assert (record.getMessage(), record.data) == ("100% done", {"a": 1})
+    assert record.getMessage() == f"100% done job_id={receipt} function_id=f"
+    assert record.data == {"a": 1}
     assert (record.job_id, record.queue, record.function_id) == (receipt, "default", "f")
     assert record.attempt == 1
 

@@ -19,6 +19,7 @@ def handlers() -> set[logging.Handler]:
 
 def tie_to_jobs() -> None:
     """Call it once the application has set up its logging."""
+    logging.getLogger("iii_pgqueue.job")  # else only a handler's first `Logger()` would make it
     for logger in loggers():
         if logger.name.partition(".")[0] == "iii_pgqueue":
             # By default, `dictConfig` silences every logger that it doesn't name.
