@@ -7,6 +7,8 @@ import uuid
 import pytest
 
 from iii_pgqueue import InvalidInput, current_job
+from iii_pgqueue.db.pool import Pool
+from iii_pgqueue.sync_async import run
 
 INCREMENT = [{"type": "increment", "path": "", "by": 1}]
 
@@ -90,3 +92,11 @@ def test_a_job_may_cancel_itself(iii, db):
     receipt = iii.register_function("f", lambda _: iii.cancel(current_job().id, True)).enqueue(0)
     iii.run(burst=True)
     assert db.outcomes(receipt) == ["cancelled"]
+
+
+def test_a_connection_in_use_as_its_worker_stops_is_closed_afterwards(db):
+    pool = Pool(db.url)
+    connection = run(pool.acquire())
+    pool.close_for_good()
+    pool.release(connection)
+    assert connection.broken

@@ -27,6 +27,7 @@ class Pool:
     ) -> None:
         """`keep` connections stay open however long they are idle."""
         self._keep = keep
+        self._keeps_idle = True
         self.url = url
         self.limit = limit
         self.timeout = timeout
@@ -100,7 +101,9 @@ class Pool:
             if connection is not None:
                 connection.idle_since = time.monotonic()
                 self._idle.append(connection)
-        if len(self._idle) > 1:
+        if not self._keeps_idle:
+            self.close()
+        elif len(self._idle) > 1:
             self.trim(keep=1)
 
     def trim(self, keep: int | None = None, idle_seconds: float = _IDLE_SECONDS) -> None:
@@ -116,6 +119,11 @@ class Pool:
         self.trim(keep=0, idle_seconds=0)
         if "for_streams" in vars(self):
             self.for_streams.close()
+
+    def close_for_good(self) -> None:
+        """Also close those that are in use, as they are given back."""
+        self._keeps_idle = False
+        self.close()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -163,8 +163,8 @@ class Worker:
         loop.listener.close()
         self._runners.close(deadline - time.monotonic())
         loop.member.connection = None
-        self._context.pool.close()
-        self._context.transactions.close()
+        self._context.pool.close_for_good()
+        self._context.transactions.close_for_good()
 
 
 class EmbeddedWorker(Worker):
