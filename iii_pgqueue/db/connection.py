@@ -17,7 +17,6 @@ from typing import NoReturn
 import psycopg
 from psycopg.pq import ConnStatus, DiagnosticField, Escaping, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
-from psycopg.sql import quote
 
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.db import login
@@ -66,7 +65,7 @@ class Connection:
         self._read_committed = isolation == "read committed"
         if role is not None:
             # Behind a pooler the session is not ours to keep, so each transaction takes the role.
-            self._take_role = f"select pg_catalog.set_config('role', {quote(role)}, {self.pooled})"
+            self._take_role = change("role", role, local=self.pooled)
             run(self.batch(["select" if self.pooled else self._take_role], connect_timeout))
 
     @property
