@@ -1,3 +1,4 @@
+import threading
 import uuid
 
 import pytest
@@ -40,3 +41,12 @@ def reader_url(db):
     db.rows(f"grant usage on schema iii to {role}")
     db.rows(f"grant select on all tables in schema iii to {role}")
     return db.url.replace("postgres@", f"{role}@")
+
+
+@pytest.fixture
+def gate(iii):
+    """The function `block` runs until this is set."""
+    gate = threading.Event()
+    iii.function("block")(lambda _: gate.wait(60))
+    yield gate
+    gate.set()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -12,14 +11,6 @@ from operating import add_history, forms, links, press, words
 from iii_pgqueue import current_job
 from iii_pgqueue.dashboard import pages
 from support import eventually
-
-
-@pytest.fixture
-def gate(iii):
-    gate = threading.Event()
-    iii.function("block")(lambda _: gate.wait(60))
-    yield gate
-    gate.set()
 
 
 def link(response, start):

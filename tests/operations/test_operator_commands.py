@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import threading
 import uuid
 from decimal import Decimal
 
@@ -14,15 +13,6 @@ from operating import HOSTILE, Cli, add_history
 from iii_pgqueue import Reject, Snooze, current_job
 from iii_pgqueue.db.call import os_user
 from support import III_PG, eventually
-
-
-@pytest.fixture
-def gate(iii):
-    """The function `block` runs until this is set."""
-    gate = threading.Event()
-    iii.function("block")(lambda _: gate.wait(60))
-    yield gate
-    gate.set()
 
 
 def reasons(cli, receipt):
