@@ -66,7 +66,9 @@ class Loop:
         """Whether a burst or solo worker has run out of work."""
         self.limits = ProcessLimits(settings.max_jobs, settings.max_memory, watchdog.alarm)
         self.member = Membership(settings, context)
-        self.runners = Runners(context.registry, self._inbox.put, settings.event_loop)
+        self.runners = Runners(
+            context.registry, self._inbox.put, watchdog.alarm, settings.event_loop
+        )
         self.fallback = FallbackCompleter(context, self._inbox.put)
         self._troubles = Troubles()
         self._monitor = Monitor(

@@ -37,10 +37,11 @@ class Runners:
         self,
         registry: Registry,
         done: Callable[[Attempt], object],
+        ask_for_tick: Callable[[], object],
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.event_loop = EventLoop(loop)
-        self.stop_signal = StopSignal()
+        self.stop_signal = StopSignal(ask_for_tick)
         self._registry = registry
         self._done = done
         self._threadless = _Threadless()

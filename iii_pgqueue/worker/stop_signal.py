@@ -14,6 +14,7 @@ import resource
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from subprocess import CalledProcessError
 
@@ -28,19 +29,22 @@ _STATUSES = {-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal
 # A subprocess may get the signal first. Under `serve`, the web server also ends its requests first.
 _WAIT_IF_KILLED = 1.0
 _WAIT_IF_ENDED = 0.05
+_WAIT_FOR_TICK = 2.0
 
 
 class StopSignal:
-    def __init__(self) -> None:
+    def __init__(self, ask_for_tick: Callable[[], object]) -> None:
+        self._ask_for_tick = ask_for_tick
         self.received = False
         """Whether this process got one that may have gone to its subprocesses too."""
         self._usage = deque([_usage_of_subprocesses()], maxlen=2)
-        self._noted_at = time.monotonic()
+        self._noted_at = self._ticked_at = time.monotonic()
 
     def tick(self) -> None:
-        if not self.received and time.monotonic() > self._noted_at + 0.25:
+        self._ticked_at = now = time.monotonic()
+        if not self.received and now > self._noted_at + 0.25:
             self._usage.append(_usage_of_subprocesses())
-            self._noted_at = time.monotonic()
+            self._noted_at = now
 
     def excuse(self, attempt: Attempt) -> Op[None]:
         """For an attempt that has failed, and is not yet reported."""
@@ -52,8 +56,12 @@ class StopSignal:
             return
         until = time.monotonic() + (_WAIT_IF_KILLED if killed else _WAIT_IF_ENDED)
         while not (self.received or (killed and attempt.context.stopping)):
-            if time.monotonic() > until:
+            if self._ticked_at > until or time.monotonic() > until + _WAIT_FOR_TICK:
                 return
+            if time.monotonic() > until:
+                # Python acts on a signal only in the main thread, which sleeps on if the kernel
+                # gave the signal to another. So its absence counts only once that thread has run.
+                self._ask_for_tick()
             yield Sleep(0.01)
         attempt.give_up("released", _CAUSE)
         attempt.failure = failure_of(attempt, error)

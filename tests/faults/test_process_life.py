@@ -82,6 +82,24 @@ def test_a_signal_to_the_whole_group_hands_back_jobs_that_wait_for_subprocesses(
     assert rig.db.count("iii.reruns r where strpos(r::text, 'a subprocess') > 0") == len(names)
 
 
+def test_a_group_signal_counts_whichever_thread_the_kernel_gives_it_to(rig):
+    rig.db.declare(default={"max_retries": 1})
+    rig.write("""
+        import signal, subprocess, threading
+
+        @iii.function("convert")
+        def convert(_):
+            subprocess.run(["sh", "-c", "kill $$"])
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+            raise RuntimeError("the conversion failed")
+    """)
+    receipt = rig.enqueue("convert")
+    worker = rig.embedded()
+    assert worker.wait(60) == 0
+    assert rig.db.outcomes(receipt) == []
+    assert rig.db.count("iii.reruns r where strpos(r::text, 'a subprocess') > 0") == 1
+
+
 def test_a_jobs_own_failure_during_a_group_signal_spends_its_attempt(rig):
     (receipt,) = start_all(rig, ["unrelated"]).values()
     rig.write(SUBPROCESSES.replace("@iii.lifespan", ""))  # no subprocess at all
