@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from iii_pgqueue.sync_async import Op, in_event_loop, run
+from iii_pgqueue.worker.inbox import Inbox
 from iii_pgqueue.worker.service import Service
 
 Request = TypeVar("Request")
@@ -55,7 +56,9 @@ class Batcher(Generic[Request, Answer]):
     def __init__(self, duty: str, send: Callable[[list[Request]], Op[Sequence[Answer]]]) -> None:
         """`send` answers each of the requests. If it raises, each of them gets the error."""
         self._send = send
-        self._waiting: deque[_Asking] = deque()
+        self._inbox = Inbox[_Asking]()
+        self._expected = 0
+        """How many were asking as the last batch was answered. Most soon ask again."""
         self.service = Service(duty, self._run_once)
 
     def ask(self, request: Request, size: int = 0) -> Op[Answer]:
@@ -68,7 +71,7 @@ class Batcher(Generic[Request, Answer]):
         return asking.answer  # type: ignore[no-any-return]
 
     def add(self, asking: _Asking) -> None:
-        self._waiting.append(asking)
+        self._inbox.put(asking)
         self.service.wake()
 
     def answer(self, batch: list[_Asking]) -> None:
@@ -82,12 +85,17 @@ class Batcher(Generic[Request, Answer]):
 
     def _run_once(self) -> float | None:
         batch: list[_Asking] = []
-        size = 0
-        while self._waiting and len(batch) < _MOST_REQUESTS and size < _MOST_BYTES:
-            batch.append(self._waiting.popleft())
+        size, waiting = 0, self._inbox.items
+        if not waiting:
+            return None
+        self._inbox.fill_batch(0, self._expected)
+        while waiting and len(batch) < _MOST_REQUESTS and size < _MOST_BYTES:
+            batch.append(waiting.popleft())
             size += batch[-1].size
-        if batch:
-            self.answer(batch)
+        began = time.monotonic()
+        self.answer(batch)
+        self._inbox.round_trip = time.monotonic() - began
+        self._expected = len(batch) + len(waiting)
         tasks: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
         for asking in batch:
             if isinstance(asking.wake, asyncio.Future):
@@ -97,7 +105,7 @@ class Batcher(Generic[Request, Answer]):
         for loop, futures in tasks.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_wake_tasks, futures)
-        return 0 if self._waiting else None
+        return 0 if waiting else None
 
 
 def _wake_tasks(futures: list[asyncio.Future[None]]) -> None:

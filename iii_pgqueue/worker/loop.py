@@ -9,9 +9,7 @@ import logging
 import math
 import time
 from collections import deque
-from contextlib import suppress
 from operator import attrgetter
-from queue import Empty, SimpleQueue
 
 from iii_pgqueue.attempt import Attempt
 from iii_pgqueue.attempt.attempt import attempts_of
@@ -24,13 +22,14 @@ from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker.context import WorkerContext
 from iii_pgqueue.worker.cursor import Cursor
 from iii_pgqueue.worker.fallback import FallbackCompleter, log_failure
+from iii_pgqueue.worker.inbox import LONGEST_LINGER, Inbox
 from iii_pgqueue.worker.limits import ProcessLimits
 from iii_pgqueue.worker.listener import EVERYTHING, Listener
 from iii_pgqueue.worker.membership import Membership
 from iii_pgqueue.worker.monitor import Monitor
 from iii_pgqueue.worker.queue import Queue
 from iii_pgqueue.worker.runners import Runners
-from iii_pgqueue.worker.service import Service, new_queue
+from iii_pgqueue.worker.service import Service
 from iii_pgqueue.worker.settings import Settings
 from iii_pgqueue.worker.troubles import Troubles
 from iii_pgqueue.worker.watchdog import Watchdog
@@ -42,7 +41,6 @@ _BURST_POLL = 0.1
 _WAIT_MS, _BRIEF_WAIT_MS = 1000, 50
 # Of the job's own run time, so that lingering costs no queue more than this.
 _LINGER_SHARE = 0.03
-_LINGER_SECONDS = 0.003
 _RECORDED_LINGER_SHARE, _RECORDED_ENOUGH = 0.5, 0.5
 
 log = logging.getLogger("iii_pgqueue.worker")
@@ -55,7 +53,7 @@ class Loop:
         self._watchdog = watchdog
         self._held = watchdog.held
         # Ended attempts, and the names of queues to look at.
-        self._inbox: SimpleQueue[Attempt | str] = new_queue()
+        self._inbox = Inbox[Attempt | str]()
         self._ended: deque[Attempt] = deque()
         self._queues: dict[str, Queue] = {}
         self._joined = True
@@ -134,7 +132,7 @@ class Loop:
         queues = self._queues.values()
         room = self._room(now)
         wait = min([self._refresh_at, *(0 if q.more and room else q.due for q in queues)]) - now
-        if waited := wait > 0 and not self._ended and self._inbox.empty():
+        if waited := wait > 0 and not self._ended and not self._inbox.items:
             self.listener.update(
                 self.member.id,
                 (queue.name for queue in queues if queue.idle and room),
@@ -142,50 +140,41 @@ class Loop:
             )
             if not self._held:
                 wait = min(wait, self._on_idle(now))
-            try:
-                self._receive(self._inbox.get(timeout=wait))
-            except Empty:
-                return
+            self._inbox.wait(1, wait)
         self._empty_inbox()
         if self._ended and len(self._ended) < len(self._held):
             self._linger(self._ended[0], waited)
+            self._empty_inbox()
 
     def _linger(self, first: Attempt, alone: bool) -> None:
         """Give other attempts a moment to end too, since exchanges on a queue take turns.
 
         `alone` says that none was waiting when the last exchange came back.
         """
-        now, enough, share = time.monotonic(), len(self._held), _LINGER_SHARE * alone
+        ended, enough, share = len(self._ended), len(self._held), _LINGER_SHARE * alone
         if first.state == "recorded":
             # It has committed by itself, so only its slot waits. Such jobs end one by one, and an
             # exchange for each would cost the server more than they do.
             enough, share = math.ceil(enough * _RECORDED_ENOUGH), _RECORDED_LINGER_SHARE
-        until = now + min((now - first.claim.received) * share, _LINGER_SECONDS)
-        with suppress(Empty):
-            while len(self._ended) < enough and now < until:
-                self._receive(self._inbox.get(timeout=until - now))
-                now = time.monotonic()
-        self._empty_inbox()
+        seconds = min((time.monotonic() - first.claim.received) * share, LONGEST_LINGER)
+        if seconds > self._inbox.round_trip / 2:
+            self._inbox.wait(enough - ended, seconds)
+        else:
+            self._inbox.fill_batch(ended, enough)
 
     def _empty_inbox(self) -> None:
-        with suppress(Empty):  # under gevent, an item is counted just before it can be taken
-            for _ in range(self._inbox.qsize()):
-                item = self._inbox.get_nowait()
-                if type(item) is Attempt:
-                    self._ended.append(item)
-                else:
-                    self._receive(item)
-
-    def _receive(self, item: Attempt | str) -> None:
-        if isinstance(item, Attempt):
-            self._ended.append(item)
-        elif item == EVERYTHING:
-            self._refresh_at = 0.0
-            self._watchdog.check_cancels()
-            for each in self._queues.values():
-                each.due = 0.0
-        elif (queue := self._queues.get(item)) and queue.running < queue.concurrency:
-            queue.due = 0.0
+        items = self._inbox.items
+        for _ in range(len(items)):
+            item = items.popleft()
+            if isinstance(item, Attempt):
+                self._ended.append(item)
+            elif item == EVERYTHING:
+                self._refresh_at = 0.0
+                self._watchdog.check_cancels()
+                for each in self._queues.values():
+                    each.due = 0.0
+            elif (queue := self._queues.get(item)) and queue.running < queue.concurrency:
+                queue.due = 0.0
 
     def _refresh(self, now: float) -> None:
         changed = self.member.version != self._context.registry.version
@@ -265,6 +254,7 @@ class Loop:
         self._watchdog.release(reported)
 
         answered = time.monotonic()
+        self._inbox.round_trip = answered - now
         for want, claim in zip(wants, answer.claims, strict=True):
             queues[want.queue].note(want, answer, claim, now, answered)
             self._troubles.answered(want.queue, claim.limited, answered)
