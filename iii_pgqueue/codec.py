@@ -112,7 +112,11 @@ def _too_deep(text: str) -> bool:
 def name(value: object, what: str) -> str:
     """A name or key. An integer or a UUID stands for its text."""
     if type(value) is str:
+        if value.isascii() and 0 < len(value) <= MAX_NAME_BYTES and "\0" not in value:
+            return value
         text = value
+    elif type(value) is int:
+        text = str(value)
     elif isinstance(value, Enum):
         return name(value.value, what)
     elif isinstance(value, str | int | UUID) and not isinstance(value, bool):

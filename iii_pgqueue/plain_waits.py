@@ -19,9 +19,16 @@ from iii_pgqueue import sync_async
 
 T = TypeVar("T")
 
-_YIELDED, _RAISED, _WAITING = range(3)
+_YIELDED, _RETURNED, _RAISED, _WAITING = range(4)
 _MOST_IDLE = 16
-_thread = threading.local()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.idle: list[_Runner] = []
+
+
+_thread = _PerThread()
 
 
 class _Runner(greenlet):
@@ -29,6 +36,8 @@ class _Runner(greenlet):
         while True:
             try:
                 outcome = [_YIELDED, coroutine.throw(value) if failed else coroutine.send(value)]
+            except StopIteration as end:
+                outcome = [_RETURNED, end.value]
             except BaseException as error:
                 outcome = [_RAISED, error]
             coroutine = value = None  # an idle runner must keep nothing of the last job alive
@@ -49,7 +58,7 @@ class _Runner(greenlet):
 @types.coroutine
 def allow_plain_waits(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await this in place of the coroutine."""
-    idle: list[_Runner] = vars(_thread).setdefault("idle", [])
+    idle = _thread.idle
     runner: _Runner | None = None
     failed = False
     value: Any = None
@@ -65,9 +74,9 @@ def allow_plain_waits(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, 
             if len(idle) < _MOST_IDLE:
                 idle.append(runner)
             runner = None
+        if outcome[0] == _RETURNED:
+            return value  # type: ignore[no-any-return]
         if outcome[0] == _RAISED:
-            if isinstance(value, StopIteration):
-                return value.value  # type: ignore[no-any-return]
             raise value
         try:
             failed, value = False, (yield value)

@@ -15,7 +15,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import Context, ContextVar
 from functools import partial
@@ -23,8 +22,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from iii_pgqueue import codec
 from iii_pgqueue.attempt.connections import NeedsConnection
-from iii_pgqueue.attempt.guarded import OVERLAP
 from iii_pgqueue.attempt.handler import Handler
+from iii_pgqueue.attempt.opening import Opening
 from iii_pgqueue.attempt.participant import Participant
 from iii_pgqueue.attempt.transaction import Transaction
 from iii_pgqueue.db import attempts, state
@@ -38,7 +37,7 @@ from iii_pgqueue.db.session_settings import Values
 from iii_pgqueue.db.state import Increment, StateKey
 from iii_pgqueue.db.steps import StepCommit
 from iii_pgqueue.errors import DatabaseError, DatabaseUnavailable, Revoked, TransactionError
-from iii_pgqueue.sync_async import Await, Op, Sleep, StallsLoop
+from iii_pgqueue.sync_async import Op, Sleep, StallsLoop
 
 T = TypeVar("T")
 
@@ -50,6 +49,9 @@ returned  they are done, and its own transaction, if any, is being committed or 
 ended     its outcome is known: `failure`, or else `result` and `effects`
 recorded  the database has that outcome
 """
+
+Along: TypeAlias = Callable[[Transaction], Sequence[str]]
+"""Gives statements for the start of a transaction that has its connection."""
 
 _BUFFER_BYTES = 4 * 2**20
 _MOST_NOTED = 10
@@ -152,7 +154,7 @@ class Attempt:
     """Set while it can't get on for a reason of ours. Other threads read it, to report that."""
     _participants: list[Participant] | None = None
     _last_read: tuple[StateKey, str | None] | None = None
-    _opened: Future[None] | None = None
+    _opened: Opening | None = None
     _untimed_waits = 0
 
     def __init__(
@@ -216,17 +218,27 @@ class Attempt:
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """Stop the timeout's clock: waiting for a connection is not the job's doing."""
+        self._stop_clock()
+        try:
+            yield
+        finally:
+            self._start_clock()
+
+    def _stop_clock(self) -> None:
         with _lock:
             if not self._untimed_waits:
                 self._time_left, self.deadline = self.deadline - time.monotonic(), math.inf
             self._untimed_waits += 1
-        try:
-            yield
-        finally:
-            with _lock:
-                self._untimed_waits -= 1
-                if not self._untimed_waits:
-                    self.deadline = time.monotonic() + self._time_left
+
+    def _start_clock(self) -> None:
+        with _lock:
+            self._untimed_waits -= 1
+            if not self._untimed_waits:
+                self.deadline = time.monotonic() + self._time_left
+
+    def break_cycles(self) -> None:
+        """Once the handler is done. Its payload would otherwise wait for the garbage collector."""
+        self.job = self.steps = self.on_use = self._participants = None
 
     def enter(self, resource: AbstractContextManager[T]) -> T:
         """Hold a resource until the handler ends. It is left before the commit."""
@@ -323,38 +335,45 @@ class Attempt:
         transaction = yield from self.join()
         return (yield from transaction.call(call))
 
-    def join(self) -> Op[Transaction]:
-        """The job's transaction, opened if need be."""
+    def join(self, along: Along | None = None) -> Op[Transaction]:
+        """The job's transaction. If it must be opened, `along` is sent in the same round trip."""
         self.check()
         with _lock:
-            opened, first = self._opened or Future(), self._opened is None
-            self._opened = opened
+            first = self._opened is None
+            opened = self._opened = self._opened or Opening()
         if first:
-            opened.set_running_or_notify_cancel()  # so that no waiter can cancel it
             try:
-                yield from self.retry(self._begin)
+                yield from self.retry(partial(self._begin, along))
             except BaseException as error:
-                opened.set_exception(error)
+                opened.end(error)
                 raise
-            opened.set_result(None)
-        elif opened.done():
-            opened.result()
-        elif (yield StallsLoop()):
-            raise TransactionError(OVERLAP)
+            opened.end(None)
         else:
-            yield Await(opened)
+            yield from opened.wait()
         assert self.transaction is not None
         return self.transaction
 
-    def _begin(self) -> Op[None]:
+    def lend(self, along: Along | None = None) -> Op[Transaction]:
+        """`join`, for one who will send statements of their own."""
+        transaction = yield from self.join(along)
+        if not transaction.lent and transaction.before_lending is not None:
+            yield from transaction.before_lending()
+        transaction.lent = True
+        return transaction
+
+    def _begin(self, along: Along | None) -> Op[None]:
         self.transaction = transaction = self.context.transaction(self)
         transaction.on_use, transaction.on_check = self._note_use, self.check
         try:
-            with self.untimed():
-                self.waiting = self.waiting or Waiting("no connection is free", time.monotonic())
+            self.waiting = self.waiting or Waiting("no connection is free", time.monotonic())
+            self._stop_clock()
+            try:
                 yield from self.context.connect(self, transaction)
+            finally:
+                self._start_clock()
             self.waiting = None
-            yield from self._send_buffer(transaction.begin)
+            then = () if along is None else along(transaction)
+            yield from self._send_buffer(partial(transaction.begin, then=then))
             self.check()  # the handler may have ended, and left this task behind
         except BaseException:
             yield from transaction.close()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -16,14 +17,18 @@ from iii_pgqueue.db.attempts import GUARD
 from iii_pgqueue.db.call import Call, server_error, sqlstate_of
 from iii_pgqueue.db.connection import BEGIN
 from iii_pgqueue.db.drivers import Borrowed
+from iii_pgqueue.db.wire import Wire
 from iii_pgqueue.errors import DatabaseError, TransactionError
 from iii_pgqueue.sync_async import Blocking, Op, run
+
+_ASK_FOR_TIMEOUTS = f"select {session_settings.HAS_TIMEOUTS}"
 
 
 class DriverTransaction(Transaction):
     """On a psycopg or psycopg2 connection that is lent to us with no transaction open."""
 
     _cursor_class: Any = None
+    _wire: Wire | None = None
 
     def __init__(self, driver: Any = None, owner: object = None) -> None:
         super().__init__()
@@ -51,7 +56,9 @@ class DriverTransaction(Transaction):
         info = self.driver.info
         return info.host, info.port, info.dbname
 
-    def _status(self) -> int:
+    def status(self) -> int:
+        if not self._psycopg2:
+            return super().status()
         return (
             TransactionStatus.UNKNOWN if self.driver.closed else self.driver.info.transaction_status
         )
@@ -74,20 +81,16 @@ class DriverTransaction(Transaction):
         return Borrowed(self.driver).call(call)
 
     def _start(self) -> str:
-        # Unless it is in autocommit, the driver sends a BEGIN of its own.
-        return BEGIN if self.driver.autocommit else "set transaction isolation level read committed"
+        # psycopg2 sends a BEGIN of its own, and an engine's listener may have run a query.
+        begun = (self._psycopg2 and not self.driver.autocommit) or self.status() in OPEN
+        return "set transaction isolation level read committed" if begun else BEGIN
 
-    def begin(self, first: Call) -> Op[None]:
-        statements: Statements = [
-            self._start(),
-            first,
-            GUARD,
-            f"select {session_settings.HAS_TIMEOUTS}",
-        ]
-        self._has_timeouts = (yield from self._send(statements, 3)) == "true"
+    def begin(self, first: Call, then: Statements = ()) -> Op[None]:
+        statements: Statements = [self._start(), first, GUARD, *then, _ASK_FOR_TIMEOUTS]
+        self._has_timeouts = (yield from self._send(statements, len(statements) - 1)) == "true"
 
     def roll_back_and_go_on(self) -> Op[None]:
-        if self._status() in OPEN:
+        if self.status() in OPEN:
             yield from self._send(["rollback and chain"])
         else:  # after a COMMIT that failed, which psycopg2 has yet to be told of
             yield Blocking(self.driver.rollback)
@@ -95,14 +98,14 @@ class DriverTransaction(Transaction):
 
     def _commit(self, last: Call) -> Op[object]:
         # The connection goes back to the application, which must not inherit the job's settings.
-        yield Blocking(partial(self._execute, self._ours(last), None, "commit"))
+        yield from self._end(self._ours(last), "commit")
         yield from self._reset_settings()
         return None
 
     def _reset_settings(self) -> Op[None]:
         if old := session_settings.restore(self._old_settings, local=False):
             with suppress(DatabaseError):
-                yield Blocking(partial(self._execute, [self._start(), *old], None, "commit"))
+                yield from self._end([self._start(), *old], "commit")
 
     def _close(self) -> Op[None]:
         if self._driver is None:
@@ -114,47 +117,54 @@ class DriverTransaction(Transaction):
             self._give_back()
 
     def _undo(self) -> Op[None]:
-        if self._status() in OPEN:
-            yield Blocking(partial(self._execute, [], None, "rollback"))
+        if self.status() in OPEN:
+            yield from self._end([], "rollback")
             yield from self._reset_settings()
 
     def _send(self, statements: Statements, answer_at: int | None = None) -> Op[str | None]:
-        if answer_at is not None and statements[answer_at + 1 :] and self._psycopg2:
-            # psycopg2 keeps only the last statement's rows.
-            first = yield from self._send(statements[: answer_at + 1], answer_at)
-            yield from self._send(statements[answer_at + 1 :])
-            return first
-        answer: str | None = yield Blocking(partial(self._execute, statements, answer_at, None))
+        rest = () if answer_at is None else statements[answer_at + 1 :]
+        if not self._psycopg2:
+            answer: str | None = yield Blocking(
+                partial(self._on_wire, statements, answer_at if rest else None)
+            )
+        else:  # it keeps only the last statement's rows
+            first = statements[: len(statements) - len(rest)]
+            answer = yield Blocking(partial(self._on_psycopg2, first, None))
+            if rest:
+                yield Blocking(partial(self._on_psycopg2, rest, None))
         return answer
 
-    def _execute(self, statements: Statements, answer_at: int | None, end: str | None) -> Any:
-        """One round trip, which takes arguments that are bound on this side."""
-        driver, answer = self.driver, None
-        # psycopg2 tracks the transaction by itself, so it must be the one to end it.
-        apart = end is not None and self._psycopg2 and not driver.autocommit
+    def _on_wire(self, statements: Statements, answer_at: int | None) -> str | None:
+        """One round trip on psycopg. A cursor would make a second, for a BEGIN of its own."""
+        wire = self._wire = self._wire or Wire(self.pgconn, encoding=self.driver.info.encoding)
+        with self.driver.lock:
+            if answer_at is None:
+                return run(wire.script(statements))
+            return run(wire.batch(statements))[answer_at]
+
+    def _end(self, statements: Statements, end: Literal["commit", "rollback"]) -> Op[None]:
+        if self._psycopg2 and not self.driver.autocommit:
+            # It tracks the transaction by itself, so it must be the one to end it.
+            yield Blocking(partial(self._on_psycopg2, statements, getattr(self.driver, end)))
+        else:
+            yield from self._send([*statements, end])
+
+    def _on_psycopg2(self, statements: Statements, then: Callable[[], object] | None) -> Any:
+        """One round trip. Returns the last statement's first value."""
+        driver, row = self.driver, None
         arguments = [a for each in statements if isinstance(each, Call) for a in each.arguments]
         percent = "%%" if arguments else "%"  # a setting's value may have one
         texts = [s.replace("%", percent) if isinstance(s, str) else s.sql() for s in statements]
-        texts += [end] if end and not apart else []
         try:
             if texts:
-                opened = (
-                    driver.cursor(cursor_factory=self._cursor_class)
-                    if self._psycopg2
-                    else psycopg.ClientCursor(driver)
-                )
-                with closing(opened) as cursor:
+                with closing(driver.cursor(cursor_factory=self._cursor_class)) as cursor:
                     cursor.execute("; ".join(texts), arguments or None)
-                    if answer_at is not None:
-                        for _ in range(0 if self._psycopg2 else answer_at):
-                            cursor.nextset()
-                        row: Any = cursor.fetchone()
-                        (answer,) = row.values() if isinstance(row, dict) else row
-            if end and apart:
-                getattr(driver, end)()
+                    row = cursor.fetchone() if cursor.description else None
+            if then is not None:
+                then()
         except driver.Error as error:
             raise server_error(sqlstate_of(error), str(error).partition("\n")[0]) from error
-        return answer
+        return row and next(iter(row.values() if isinstance(row, dict) else row))
 
 
 def _watching(cursor: Any, transaction: Transaction) -> type:

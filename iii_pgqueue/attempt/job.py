@@ -64,10 +64,10 @@ class Job:
     @property
     def connection(self) -> psycopg.Connection[Any]:
         """A connection inside the job's transaction, which commits when the job completes."""
-        return run(self._attempt.join()).connection()
+        return run(self._attempt.lend()).connection()
 
     async def connection_async(self) -> psycopg.AsyncConnection[Any]:
-        return (await run_async(self._attempt.join())).async_connection()
+        return (await run_async(self._attempt.lend())).async_connection()
 
     @property
     def last_progress(self) -> Any:

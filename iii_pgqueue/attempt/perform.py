@@ -38,6 +38,8 @@ def perform(attempt: Attempt, registry: Registry) -> Op[None]:
         if attempt.state != "recorded":
             attempt.error, attempt.failure = error, failure_of(attempt, error)
             attempt.state = "ended"
+    else:
+        attempt.break_cycles()
 
 
 def _as_one_task(body: Op[None]) -> Op[None]:

@@ -45,8 +45,8 @@ class PooledTransaction(Transaction):
         self._restores_settings = connection.has_settings
         self._has_timeouts = connection.has_timeouts
 
-    def begin(self, first: Call) -> Op[None]:
-        yield from self._own.script([BEGIN, first, GUARD])
+    def begin(self, first: Call, then: Statements = ()) -> Op[None]:
+        yield from self._own.script([BEGIN, first, GUARD, *then])
         if self._restores_settings and (names := (yield from self._names_in_catalog())):
             yield from self._remember(names)
 
@@ -54,8 +54,7 @@ class PooledTransaction(Transaction):
         yield from self.turn.take()
         try:
             if answer_at is None:
-                yield from self._own.script(statements)
-                return None
+                return (yield from self._own.script(statements))
             return (yield from self._own.batch(statements))[answer_at]
         except BaseException as error:
             # A task that is cancelled in mid-call closes the connection, by its own doing.
@@ -90,7 +89,7 @@ class PooledTransaction(Transaction):
         # A step's commit may have made a setting last, which a rollback won't undo.
         undo = (
             ["rollback", *self._own_role(), *self._reset_settings()]
-            if self._status() in OPEN
+            if self.status() in OPEN
             else []
         )
         self._connection = None

@@ -54,6 +54,9 @@ class Transaction(ABC):
     """The ORM sessions that use it. They are closed just before it commits or rolls back."""
     before_call: Callable[[], Op[None]] | None = None
     """Lets ORM sessions choose the savepoint that each call of ours falls in."""
+    lent = False
+    """Whether the handler may use it past its SQLAlchemy sessions, as through `job.connection`."""
+    before_lending: Callable[[], Op[None]] | None = None
     on_use: Callable[[], None] | None = None
     on_check: Callable[[], None] | None = None
     on_close: Callable[[], object] | None = None
@@ -86,7 +89,7 @@ class Transaction(ABC):
         yield from ()
 
     @abstractmethod
-    def begin(self, first: Call) -> Op[None]:
+    def begin(self, first: Call, then: Statements = ()) -> Op[None]:
         """Open it, at READ COMMITTED."""
 
     @abstractmethod
@@ -103,7 +106,7 @@ class Transaction(ABC):
     def _database(self) -> object:
         """What tells its database from others."""
 
-    def _status(self) -> int:
+    def status(self) -> int:
         return self.pgconn.transaction_status
 
     def connection(self) -> psycopg.Connection[Any]:
@@ -118,13 +121,21 @@ class Transaction(ABC):
         """The same session as `connection`, with an ORM's own adapters."""
         return GuardedConnection.of(self, adapters)
 
+    def setting_time_zone(self, name: str | None) -> list[str]:
+        """What to send with `begin`, for the job to have this time zone, if one is named."""
+        old = (self.pgconn.parameter_status(b"TimeZone") or b"").decode()
+        if not name or old == name:
+            return []
+        self._old_settings["timezone"] = old
+        return [change("timezone", name, local=False)]
+
     def check(self) -> None:
         if self.on_check is not None:
             self.on_check()
 
     def note_use(self) -> None:
         """The handler is about to send something."""
-        _ = self._status()  # which raises once the transaction has ended
+        _ = self.status()  # which raises once the transaction has ended
         self._used = True
         if self.on_use is not None:
             self.on_use()
@@ -142,7 +153,7 @@ class Transaction(ABC):
         return self._remember(new) if new else None
 
     def _remember(self, names: list[str]) -> Op[None]:
-        if self._restores_settings and self._status() == TransactionStatus.INTRANS:
+        if self._restores_settings and self.status() == TransactionStatus.INTRANS:
             values = yield from self._send([session_settings.read(names)], 0)
             self._old_settings.update(codec.decode(values))
         elif not self._restores_settings:
@@ -172,7 +183,7 @@ class Transaction(ABC):
         if self.before_call is not None:
             yield from self.before_call()
         self.note_use()
-        if not self._has_timeouts or self._status() != TransactionStatus.INTRANS:
+        if not self._has_timeouts or self.status() != TransactionStatus.INTRANS:
             return (yield from self._call(call))
         # They are meant for the application's statements. Ours would abort the handler's work.
         usual = codec.decode(
@@ -220,7 +231,7 @@ class Transaction(ABC):
 
     def roll_back_and_go_on(self) -> Op[object]:
         # After a COMMIT that failed there is no transaction to chain to.
-        return self._send(["rollback and chain" if self._status() in OPEN else BEGIN])
+        return self._send(["rollback and chain" if self.status() in OPEN else BEGIN])
 
     def resume(self, first: Call, settings: Values) -> Op[None]:
         """Make the transaction that was chained the job's."""
@@ -239,12 +250,12 @@ class Transaction(ABC):
     def _require_usable(self) -> None:
         if self.misuse:
             raise self.misuse
-        if self._status() == TransactionStatus.INERROR:
+        if self.status() == TransactionStatus.INERROR:
             raise TransactionError(SWALLOWED)
 
     def _guarding(self, commit: Op[object]) -> Op[None]:
         self._require_usable()
-        if self._status() == TransactionStatus.ACTIVE:
+        if self.status() == TransactionStatus.ACTIVE:
             raise TransactionError("the handler returned while a query of its own was running")
         try:
             yield from commit
@@ -263,5 +274,7 @@ class Transaction(ABC):
             yield from self._close()
         finally:
             on_close, self.on_close, self.on_use, self.on_check = self.on_close, None, None, None
+            # These refer back to it.
+            self._plain = self._async = self.before_call = self.before_lending = None
             if on_close is not None:
                 on_close()

@@ -18,7 +18,7 @@ from iii_pgqueue.client.client import Client
 from iii_pgqueue.contrib import run_command, translate_advice, with_command
 from iii_pgqueue.contrib.sqlalchemy.engine import EngineTransaction, address_of
 from iii_pgqueue.contrib.sqlalchemy.sessions import JobSession, Sessions, begun_by_hand, is_undoable
-from iii_pgqueue.contrib.sqlalchemy.statements import Writes
+from iii_pgqueue.contrib.sqlalchemy.watcher import Writes, allow_watchers
 from iii_pgqueue.errors import ConfigError
 from iii_pgqueue.sync_async import Op
 
@@ -83,6 +83,7 @@ class _Database:
         self.engine: Engine = engine
         self.sessions: scoped_session[Any] = db.session
         self.url = address_of(engine)
+        allow_watchers(engine)
 
         factory = db.session.session_factory
         if not issubclass(factory.class_, _JobAware):
@@ -183,7 +184,7 @@ class _JobAware(JobSession):
             return bind
         if attempt.state != "running":
             return bind
-        return _sessions_of(attempt, database).link().used_by(self)
+        return _sessions_of(attempt, database).link(self).used_by(self)
 
     def in_job(self) -> bool:
         return _atomic_attempt() is not None

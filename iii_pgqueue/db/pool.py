@@ -23,9 +23,17 @@ _CHECK_SECONDS = 0.05
 
 class Pool:
     def __init__(
-        self, url: str, limit: int = 10, timeout: float | None = None, keep: int = 0
+        self,
+        url: str,
+        limit: int = 10,
+        timeout: float | None = None,
+        keep: int = 0,
+        retried: bool = False,
     ) -> None:
-        """`keep` connections stay open however long they are idle."""
+        """`keep` connections stay open however long they are idle. If a failed first statement is
+        `retried`, one that was used a moment ago is handed out without a system call to check it.
+        """
+        self._trusted_for = _CHECK_SECONDS if retried else 0.0
         self._keep = keep
         self._keeps_idle = True
         self.url = url
@@ -72,7 +80,9 @@ class Pool:
                 if not turn.cancel():
                     self.release(turn.result())
                 raise
-        if connection is not None and not connection.hung_up():
+        if connection is not None and (
+            time.monotonic() < connection.idle_since + self._trusted_for or not connection.hung_up()
+        ):
             return connection
         try:
             fresh: Connection = yield Blocking(partial(Connection, self.url, connect_timeout))
@@ -91,6 +101,7 @@ class Pool:
         if connection is not None and not connection.idle:
             connection.close()
             connection = None
+        now = time.monotonic()
         with self._lock:
             while self._waiters:
                 turn = self._waiters.popleft()
@@ -99,11 +110,12 @@ class Pool:
                     return
             self._in_use -= 1
             if connection is not None:
-                connection.idle_since = time.monotonic()
+                connection.idle_since = now
                 self._idle.append(connection)
+            stale = len(self._idle) > 1 and self._idle[0].idle_since <= now - _IDLE_SECONDS
         if not self._keeps_idle:
             self.close()
-        elif len(self._idle) > 1:
+        elif stale:
             self.trim(keep=1)
 
     def trim(self, keep: int | None = None, idle_seconds: float = _IDLE_SECONDS) -> None:

@@ -44,7 +44,7 @@ class WorkerContext:
         self.pool = Pool(url, limit=4, timeout=CALL_TIMEOUT, keep=1)
         self.connections = JobConnections()
         self.pool_turns = JobConnections(self.pool.limit - 1)
-        self.transactions = Pool(url, limit=sys.maxsize)  # `connections` is its limit
+        self.transactions = Pool(url, sys.maxsize, retried=True)  # `connections` is its limit
         self._connected = 0
         self._counting = threading.Lock()
         self._refusals = ThrottledLog("a job's connection was refused")

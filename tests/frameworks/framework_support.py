@@ -1,5 +1,6 @@
 """Shared by the frameworks' tests."""
 
+import re
 import select
 import shutil
 import socket
@@ -45,6 +46,19 @@ def use_own_database(project, url):
 
 def through(driver, url):
     return url.replace("postgresql:", f"postgresql+{driver}:", 1)
+
+
+def round_trips(cluster, db, start_worker, finish_job):
+    """What the connection of a job sends, once an earlier job has opened it."""
+    db.rows(f"alter database {conninfo_to_dict(db.url)['dbname']} set log_statement = 'all'")
+    start_worker()
+    finish_job("first")
+    start = cluster.log_file.stat().st_size
+    finish_job("second")
+    log = cluster.log_file.read_bytes()[start:].decode(errors="replace")
+    sent = re.findall(r"\[(\d+)\] LOG:  (?:statement|execute [^:]+): (.*)", log)
+    (job,) = [pid for pid, statement in sent if "_begin_attempt" in statement]
+    return [statement for pid, statement in sent if pid == job]
 
 
 class Relay:

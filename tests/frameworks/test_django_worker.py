@@ -6,7 +6,7 @@ from contextlib import closing
 
 import django
 import pytest
-from framework_support import HERE, MANAGE, Relay, copy_into, run, use_own_database
+from framework_support import HERE, MANAGE, Relay, copy_into, round_trips, run, use_own_database
 
 from iii_pgqueue import register_worker
 from support import Database, Project, eventually
@@ -74,6 +74,13 @@ def site(working):
 def idle_site(cluster, template, tmp_path):
     with closing(Site(tmp_path, cluster.create_database(template=template))) as site:
         yield site
+
+
+def test_the_time_zone_costs_no_round_trip(idle_site, cluster):
+    site = idle_site
+    sent = round_trips(cluster, site.db, site.work, lambda name: site.finish("create", name))
+    begin, _insert, _query, _commit = sent
+    assert "Asia/Tokyo" in begin
 
 
 def test_orm_writes_commit_with_the_job(site):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from flask import Flask, current_app, g
 from flask_sqlalchemy import SQLAlchemy
-from framework_support import FLASK, run, through, use_own_database
+from framework_support import FLASK, round_trips, run, through, use_own_database
 from sqlalchemy import event, exc, func, insert, select, text
 
 from iii_pgqueue import ConfigError, current_job, register_worker
@@ -65,6 +65,20 @@ def site(driver, relay, db, tmp_path, monkeypatch):
     )
     iii.shutdown(grace=0)
     engine.dispose()
+
+
+def test_a_handler_that_adds_a_row_costs_no_round_trip_but_the_insert(site, db, cluster):
+    @site.iii.function("add")
+    def add(name):
+        site.session.add(site.Item(name=name))
+        site.session.commit()
+
+    def finish(name):
+        site.iii.wait(add.enqueue(name), 30)
+
+    site.engine.dispose()
+    sent = round_trips(cluster, db, site.iii.start, finish)
+    assert len(sent) == 3, sent
 
 
 @both_drivers

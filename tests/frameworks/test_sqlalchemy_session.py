@@ -7,7 +7,7 @@ import psycopg2
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from framework_support import through
+from framework_support import round_trips, through
 from sqlalchemy import (
     JSON,
     MetaData,
@@ -17,6 +17,7 @@ from sqlalchemy import (
     func,
     insert,
     select,
+    text,
 )
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
@@ -232,3 +233,51 @@ def test_an_enqueue_is_undone_with_rows_that_were_never_flushed(iii, db, add):
     handler.enqueue(None)
     iii.run(burst=True)
     assert db.column("select payload from iii.job_status where function_id = 'child'") == ["kept"]
+
+
+@pytest.mark.parametrize("taken_first", [True, False])
+@pytest.mark.parametrize("query", [select(Item), text("select 1")], ids=["orm", "text"])
+def test_a_session_that_had_only_read_undoes_no_write_of_the_connections(
+    iii, db, add, query, taken_first
+):
+    @iii.function("both")
+    def both(_):
+        connection = current_job().connection if taken_first else None
+        session().execute(query)
+        (connection or current_job().connection).execute("insert into item values ('kept')")
+        session().add(Item(name="undone"))
+        session().flush()
+        session().rollback()
+
+    both.enqueue(None)
+    iii.run(burst=True)
+    assert db.column("select name from item") == ["kept"]
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_an_enqueue_leaves_the_connections_own_block_open(iii, db, add, commits):
+    @iii.function("both")
+    def both(_):
+        session().execute(select(Item))
+        if commits:
+            session().commit()
+        with current_job().connection.transaction():
+            iii.enqueue("unknown", "kept", queue="default")
+        with suppress(ValueError), current_job().connection.transaction():
+            iii.enqueue("unknown", "undone", queue="default")
+            raise ValueError
+
+    receipt = both.enqueue(None)
+    iii.run(burst=True)
+    assert db.outcomes(receipt) == ["completed"]
+    assert db.column("select payload from iii.job_status where function_id = 'unknown'") == ["kept"]
+
+
+def test_a_session_that_adds_a_row_costs_no_round_trip_but_the_insert(iii, db, add, cluster):
+    @iii.function("one")
+    def one(name):
+        session().add(Item(name=name))
+        session().commit()
+
+    sent = round_trips(cluster, db, iii.start, lambda name: iii.wait(one.enqueue(name), 30))
+    assert len(sent) == 3, sent

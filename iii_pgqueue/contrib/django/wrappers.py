@@ -84,7 +84,9 @@ class JobWrapper(_Backend):
     def connect(self) -> None:
         if self.joined is None:
             return super().connect()
-        driver = _Driver(run(self.joined.join()))
+        # Or Django would set it, in a round trip of its own for each job.
+        zone = self.timezone_name
+        driver = _Driver(run(self.joined.lend(lambda new: new.setting_time_zone(zone))))
         self.connection = self._prepare(driver)
         self.autocommit = True  # or Django would commit after setting the time zone
         self.init_connection_state()

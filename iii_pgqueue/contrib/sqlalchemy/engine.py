@@ -14,6 +14,7 @@ from iii_pgqueue.attempt import Transaction
 from iii_pgqueue.attempt.driver_transaction import DriverTransaction
 from iii_pgqueue.config.address import Address
 from iii_pgqueue.contrib import conninfo
+from iii_pgqueue.contrib.sqlalchemy.watcher import allow_watchers
 from iii_pgqueue.db.call import Call
 from iii_pgqueue.errors import DatabaseUnavailable
 from iii_pgqueue.sync_async import Blocking, Op, run
@@ -121,6 +122,7 @@ async def wrap_async(transaction: Transaction) -> Connection:
 def _engine(driver: str) -> Engine:
     engine = create_engine(f"postgresql+{driver}://", creator=_job_driver.get, **_OVER_A_JOBS)
     _leave_connections_open(engine)
+    allow_watchers(engine)
     return engine
 
 
@@ -133,6 +135,7 @@ def _async_engine() -> AsyncEngine:
 
     engine = create_async_engine("postgresql+psycopg://", async_creator=driver, **_OVER_A_JOBS)
     _leave_connections_open(engine.sync_engine)
+    allow_watchers(engine.sync_engine)
     return engine
 
 

@@ -35,6 +35,8 @@ class _Level:
     name: str | None
     """None for a `begin_nested()` block, whose savepoint SQLAlchemy sends and ends."""
     wrote: Wrote
+    blocks: int = 0
+    """How many of the handler's `transaction()` blocks were open when it was made."""
     holds_others: bool = False
     """Whether work that is not its owner's has been released into it."""
 
@@ -49,13 +51,27 @@ class Savepoints:
         """The transaction is about to end, and they with it."""
         self._levels.clear()
 
+    def first(self, owner: object) -> list[str]:
+        """What to send with the transaction's BEGIN, if this session is about to use it."""
+        return self._push(owner, Wrote.NO)
+
+    def _push(self, owner: object, kind: Wrote) -> list[str]:
+        name = f"iii_session_{next(self._numbers)}"
+        self._levels.append(_Level(owner, name, kind, self._transaction.open_blocks))
+        probe = [f"savepoint {name}_probe"] if kind is Wrote.MAYBE else []
+        return [f"savepoint {name}", *probe]
+
     def held_by(self, owner: object) -> bool:
         return any(level.owner is owner for level in self._levels)
 
     def has_written(self, owner: object) -> Op[bool]:
+        yield from self.release_unneeded()
+        return any(level.owner is owner and level.wrote for level in self._levels)
+
+    def release_unneeded(self) -> Op[None]:
+        """This also finds out whether a session's SQL text has written."""
         if self._levels and not self._aborted:
             yield from self._send((yield from self._unneeded()))
-        return any(level.owner is owner and level.wrote for level in self._levels)
 
     def covers(self, owner: object, kind: Wrote | Block) -> bool:
         """Whether the top savepoint will do for this statement. If so, it notes the statement."""
@@ -64,9 +80,11 @@ class Savepoints:
         top = self._levels[-1]
         if top.owner is not owner or isinstance(kind, Block):
             return False
-        # While a session had only read, `job.connection` may have written: that is not its to undo.
         if kind and not top.wrote and top.name:
-            return False
+            # While the session had only read, others may have written: that is not its to undo.
+            shared = self._transaction.lent or top.holds_others
+            if shared or kind is Wrote.MAYBE:  # which needs a probe
+                return False
         top.wrote = max(top.wrote, kind)
         return True
 
@@ -84,16 +102,14 @@ class Savepoints:
             own = self._levels and self._levels[-1].owner is owner
             statements = [] if own else (yield from self._unneeded())
             if not self.covers(owner, kind):
-                name = f"iii_session_{next(self._numbers)}"
-                self._levels.append(_Level(owner, name, kind))
-                statements.append(f"savepoint {name}")
-                if kind is Wrote.MAYBE:
-                    statements.append(f"savepoint {name}_probe")
+                statements += self._push(owner, kind)
             yield from self._send(statements)
 
     def commit(self, owner: object) -> Op[None]:
         self._disown(owner)
-        yield from self._send((yield from self._unneeded()))
+        # Otherwise the release goes with the next savepoint, and most often there is none.
+        if self._transaction.lent:
+            yield from self._send((yield from self._unneeded()))
 
     def roll_back(self, owner: object) -> Op[None]:
         aborted = self._aborted
@@ -118,8 +134,7 @@ class Savepoints:
             return
         at = blocks[-1]
         block, beneath = self._levels[at], self._levels[at - 1]
-        if not self._aborted:
-            yield from self._send((yield from self._unneeded()))
+        yield from self.release_unneeded()
         if kind is Block.ROLL_BACK:
             self._drop(at, block.owner)
             return
@@ -142,7 +157,9 @@ class Savepoints:
     def _unneeded(self) -> Op[list[str]]:
         """Pop those that hold nothing to undo, and return the SQL that releases them."""
         levels, lowest = self._levels, None
-        while levels and (top := levels[-1]).name:
+        # A release would also end a block that was opened since.
+        blocks = self._transaction.open_blocks
+        while levels and (top := levels[-1]).name and top.blocks >= blocks:
             if top.wrote is Wrote.MAYBE and (top.owner is not None or len(levels) > 1):
                 if lowest:
                     yield _Sql(self._transaction, f"release {lowest}")
@@ -163,8 +180,7 @@ class Savepoints:
 
     @property
     def _aborted(self) -> bool:
-        status = self._transaction.connection().info.transaction_status
-        return status == TransactionStatus.INERROR
+        return self._transaction.status() == TransactionStatus.INERROR
 
 
 def _is_anothers(level: _Level, owner: object) -> bool:

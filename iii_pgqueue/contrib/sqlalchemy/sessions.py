@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session, SessionTransaction
 
 from iii_pgqueue.attempt import Attempt, Transaction
@@ -20,6 +20,7 @@ from iii_pgqueue.attempt.transaction import ENDED
 from iii_pgqueue.contrib.sqlalchemy.engine import wrap, wrap_async
 from iii_pgqueue.contrib.sqlalchemy.savepoints import Savepoints
 from iii_pgqueue.contrib.sqlalchemy.statements import Wrote, kind_of
+from iii_pgqueue.contrib.sqlalchemy.watcher import Watcher
 from iii_pgqueue.errors import TransactionError
 from iii_pgqueue.sync_async import Op, run, run_async
 
@@ -91,42 +92,52 @@ class Sessions(Participant):
 
     def plain(self) -> Session:
         if self._plain is None:
-            self._plain = _OwnSession(self.link().connection)
-            self._plain.link = self.link()
+            session = _OwnSession()
+            session.link = self.link(session)
+            session.bind = session.link.connection
+            self._plain = self._plain or session
         return self._plain
 
     async def asynchronous(self) -> AsyncSession:
         async with self._making_async:
             if self._async is None:
-                transaction = await run_async(self._attempt.join())
+                session = _async_session_class()(expire_on_commit=False)
+                along = partial(self._first_savepoint, session.sync_session)
+                transaction = await run_async(self._attempt.join(along))
                 # A test's psycopg2 connection has no async form, and a test can afford to block.
                 if hasattr(transaction.connection(), "pgconn"):
                     link = self._new_link(transaction, await wrap_async(transaction))
                 else:
-                    link = self.link()
-                self._async = _async_session_class()(expire_on_commit=False)
-                self._async.sync_session.link = link  # type: ignore[attr-defined]
+                    link = self.link(session.sync_session)
+                session.sync_session.link = link  # type: ignore[attr-defined]
+                self._async = session
         return self._async
 
-    def link(self) -> Link:
+    def link(self, user: Session) -> Link:
         """The connection of the sessions that are not async."""
         if self._link is None:
-            transaction = run(self._attempt.join())
+            transaction = run(self._attempt.join(partial(self._first_savepoint, user)))
             owner = transaction.owner
             connection = owner if isinstance(owner, Connection) else wrap(transaction)
             # Another task of the job may have made one meanwhile.
             self._link = self._link or self._new_link(transaction, connection)
         return self._link
 
+    def _first_savepoint(self, session: Session, transaction: Transaction) -> list[str]:
+        return self._new_savepoints(transaction).first(session)
+
+    def _new_savepoints(self, transaction: Transaction) -> Savepoints:
+        self._savepoints = savepoints = Savepoints(transaction)
+        transaction.before_call = self._place_effect
+        transaction.before_lending = savepoints.release_unneeded
+        return savepoints
+
     def _new_link(self, transaction: Transaction, connection: Connection) -> Link:
-        first = self._savepoints is None
-        savepoints = self._savepoints = self._savepoints or Savepoints(transaction)
+        savepoints = self._savepoints or self._new_savepoints(transaction)
         borrowers = transaction.borrowers = transaction.borrowers or ExitStack()
         link = Link(self, savepoints, transaction, connection)
         borrowers.callback(link.close)
         borrowers.callback(self._close)
-        if first:
-            transaction.before_call = self._place_effect
         return link
 
     def _place_effect(self) -> Op[None]:
@@ -200,7 +211,7 @@ def is_undoable(session: Session) -> bool:
     return session.in_nested_transaction() or begun_by_hand(session) or has_pending(session)
 
 
-class Link:
+class Link(Watcher):
     """A SQLAlchemy connection in the job's transaction, which sessions take turns on."""
 
     def __init__(
@@ -210,15 +221,13 @@ class Link:
         transaction: Transaction,
         connection: Connection,
     ) -> None:
-        self.connection = connection
         self.savepoints = savepoints
         self.joined: set[Session] = set()
         self._sessions = sessions
         self.transaction = transaction
         self._user: Session | None = None
         self._joining: Session | None = None
-        event.listen(connection, "before_cursor_execute", self._before_statement)
-        event.listen(connection, "rollback", self._on_rollback)
+        self.watch(connection)
         # A session joins by calling this. SQLAlchemy's own savepoints must end in the reverse of
         # the order in which they began, which two sessions' transactions need not.
         connection.begin_nested = self._begin_nested  # type: ignore[method-assign]
@@ -241,8 +250,7 @@ class Link:
 
     def close(self) -> None:
         del self.connection.begin_nested
-        event.remove(self.connection, "before_cursor_execute", self._before_statement)
-        event.remove(self.connection, "rollback", self._on_rollback)
+        self.stop()
         if self.connection is not self.transaction.owner:
             with suppress(Exception):
                 self.connection.close()
@@ -253,9 +261,7 @@ class Link:
             return Connection.begin_nested(self.connection)
         return _SessionTransaction(self, session)
 
-    def _before_statement(
-        self, _: Any, __: Any, statement: str, parameters: Any, context: Any, ___: bool
-    ) -> None:
+    def before_statement(self, statement: str, parameters: Any, context: Any) -> None:
         kind, user = kind_of(context), self._user if self._user in self.joined else None
         if self.connection is self.transaction.owner:  # the job's own connections do this
             self.transaction.note_use()
@@ -264,7 +270,12 @@ class Link:
         if not self.savepoints.covers(user, kind):
             self.drive(self.savepoints.before(user, kind))
 
-    def _on_rollback(self, _: Connection) -> None:
+    def after_statement(self, context: Any) -> None:
+        # Later, a write through `job.connection` would be taken for this statement's.
+        if self.transaction.lent and kind_of(context) is Wrote.MAYBE:
+            self.drive(self.savepoints.release_unneeded())
+
+    def on_rollback(self) -> None:
         self.transaction.misuse = TransactionError(ENDED)
 
 

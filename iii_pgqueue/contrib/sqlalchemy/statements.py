@@ -6,7 +6,7 @@ from enum import Enum, IntEnum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ColumnClause, Connection, TextClause, UpdateBase, event
+from sqlalchemy import ColumnClause, TextClause, UpdateBase
 from sqlalchemy.sql import expression, functions, visitors
 
 
@@ -58,36 +58,3 @@ def _may_write(part: object) -> bool:
     if isinstance(part, ColumnClause):
         return part.is_literal and part.name not in ("*", "1")
     return isinstance(part, TextClause | UpdateBase)
-
-
-class Writes:
-    """Follows a request's connection, to know, mostly without asking, whether it has written."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self._levels = [Wrote.NO]
-        event.listen(connection, "after_cursor_execute", self._note)
-
-    def stop(self) -> None:
-        event.remove(self.connection, "after_cursor_execute", self._note)
-
-    def exist(self) -> bool:
-        if max(self._levels) is Wrote.MAYBE:
-            question = "select pg_catalog.pg_current_xact_id_if_assigned() is not null"
-            if self.connection.exec_driver_sql(question).scalar():
-                # The lowest that may have, since undoing a later block would not undo its write.
-                self._levels[self._levels.index(Wrote.MAYBE)] = Wrote.YES
-            else:
-                self._levels = [Wrote.NO] * len(self._levels)
-        return Wrote.YES in self._levels
-
-    def _note(self, _: Any, __: Any, ___: str, ____: Any, context: Any, _____: bool) -> None:
-        levels, kind = self._levels, kind_of(context)
-        if isinstance(kind, Wrote):
-            levels[-1] = max(levels[-1], kind)
-        elif kind is Block.OPEN:
-            levels.append(Wrote.NO)
-        elif len(levels) > 1:
-            ended = levels.pop()
-            if kind is Block.RELEASE:
-                levels[-1] = max(levels[-1], ended)
