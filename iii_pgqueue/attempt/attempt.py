@@ -152,7 +152,7 @@ class Attempt:
     """What `enter` has entered."""
     waiting: Waiting | None = None
     """Set while it can't get on for a reason of ours. Other threads read it, to report that."""
-    _participants: list[Participant] | None = None
+    participants: tuple[Participant, ...] = ()
     _last_read: tuple[StateKey, str | None] | None = None
     _opened: Opening | None = None
     _untimed_waits = 0
@@ -181,15 +181,8 @@ class Attempt:
         """From then on, what the handler left running acts as if outside a job."""
         return self.state in ("ended", "recorded") and self.failure is None
 
-    @property
-    def participants(self) -> list[Participant]:
-        if self._participants is None:
-            self._participants = []
-        return self._participants
-
-    @property
-    def has_participants(self) -> bool:
-        return self._participants is not None
+    def add_participant(self, participant: Participant) -> None:
+        self.participants += (participant,)
 
     def revoke(self, outcome: str, cause: str | None = None) -> None:
         """Take away the right to commit, and interrupt an async handler."""
@@ -238,7 +231,8 @@ class Attempt:
 
     def break_cycles(self) -> None:
         """Once the handler is done. Its payload would otherwise wait for the garbage collector."""
-        self.job = self.steps = self.on_use = self._participants = None
+        self.job = self.steps = self.on_use = None
+        self.participants = ()
 
     def enter(self, resource: AbstractContextManager[T]) -> T:
         """Hold a resource until the handler ends. It is left before the commit."""

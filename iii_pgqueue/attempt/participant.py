@@ -8,7 +8,7 @@ from iii_pgqueue.sync_async import Op
 class Participant:
     """An ORM's session or connection in a running attempt. This base class holds nothing.
 
-    An integration adds one to `attempt.participants` when the handler can first reach it, whether
+    An integration adds one to the attempt when the handler can first reach it, whether
     or not the job has a transaction yet.
     """
 

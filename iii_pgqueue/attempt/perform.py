@@ -53,7 +53,7 @@ def _body(attempt: Attempt, registry: Registry) -> Op[None]:
         suspension = (
             yield from _within(hooks, attempt, registry) if hooks else _handle(attempt, registry)
         )
-        if attempt.has_participants:
+        if attempt.participants:
             yield from _flush(attempt)  # what the hooks added
             for participant in attempt.participants:
                 yield from participant.before_commit()
@@ -99,7 +99,7 @@ def _handle(attempt: Attempt, registry: Registry) -> Op[Failure | None]:
         if registry.around_job and not handler.is_async:
             function = partial(_call_plain, attempt, registry.around_job)
         value = None if skipped else (yield Invoke(function, payload))
-        if attempt.has_participants and attempt.halt is None:
+        if attempt.participants and attempt.halt is None:
             yield from _flush(attempt)
     except BaseException as error:
         if attempt.held is not None:
@@ -181,7 +181,7 @@ async def _await_within(hooks: Sequence[Hook], attempt: Attempt, coroutine: Any)
 
 def _discount_hooks(attempt: Attempt) -> Op[None]:
     """What the hooks have written so far is no obstacle to a step or a wait."""
-    if attempt.buffered or attempt.transaction or attempt.has_participants:
+    if attempt.buffered or attempt.transaction or attempt.participants:
         steps_of(attempt).clean = yield from pending.tally(attempt)
 
 

@@ -94,9 +94,13 @@ class Producer:
         if "dedupe_key" in options:
             raise TypeError("enqueue_many takes no dedupe_key")
         kind = self.kind(function_id, queue, enqueue.settings(**options))
-        made: list[str] = []
-        yield from self.many(kind, payloads, connection, metadata, made.append)
-        return [receipt_for(self.router, kind.function_id, id) for id in made]
+        made: list[Receipt[Any]] = []
+
+        def keep(id: str) -> None:  # while the server stores the chunk before
+            made.append(receipt_for(self.router, kind.function_id, id))
+
+        yield from self.many(kind, payloads, connection, metadata, keep)
+        return made
 
     def one(
         self,

@@ -26,14 +26,17 @@ _MOST_BYTES = 8 * 2**20
 class _Asking:
     """One request, and the wait for its answer. A `Future` would cost more than all the rest."""
 
-    __slots__ = ("answer", "batcher", "error", "request", "size", "wake")
+    __slots__ = ("answer", "batcher", "error", "following", "request", "size", "waiting", "wake")
     answer: Any
     error: Exception | None
     wake: Any
     """A lock for a thread to wait on, or a future for a task."""
+    following: _Asking | None
+    """The next thread of its batch. Each wakes one, or all would fight for the GIL at once."""
 
     def __init__(self, batcher: Batcher[Any, Any], request: Any, size: int) -> None:
         self.batcher, self.request, self.size = batcher, request, size
+        self.following, self.waiting = None, True
 
     def run(self) -> None:
         # The batcher's thread may need a connection that a task of the stopped loop holds.
@@ -42,7 +45,11 @@ class _Asking:
         self.wake = threading.Lock()
         self.wake.acquire()
         self.batcher.add(self)
-        self.wake.acquire()
+        try:
+            self.wake.acquire()
+        finally:
+            self.waiting = False  # under gevent, a timeout may have ended the wait
+            _wake_thread(self.following)
         return None
 
     def run_async(self) -> Awaitable[None]:
@@ -97,15 +104,25 @@ class Batcher(Generic[Request, Answer]):
         self._inbox.round_trip = time.monotonic() - began
         self._expected = len(batch) + len(waiting)
         tasks: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-        for asking in batch:
+        first = None
+        for asking in reversed(batch):
             if isinstance(asking.wake, asyncio.Future):
                 tasks.setdefault(asking.wake.get_loop(), []).append(asking.wake)
             else:
-                asking.wake.release()
+                asking.following, first = first, asking
+        _wake_thread(first)
         for loop, futures in tasks.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_wake_tasks, futures)
         return 0 if waiting else None
+
+
+def _wake_thread(asking: _Asking | None) -> None:
+    while asking is not None and not asking.waiting:
+        asking = asking.following
+    if asking is not None:
+        asking.waiting = False
+        asking.wake.release()
 
 
 def _wake_tasks(futures: list[asyncio.Future[None]]) -> None:

@@ -141,7 +141,7 @@ def in_test(attempt: Attempt, body: Op[None]) -> Op[None]:
         connections[usual.alias] = wrapper
         body = _on(attempt, wrapper, usual, body)
     else:
-        attempt.participants.append(OwnBlocks(usual))
+        attempt.add_participant(OwnBlocks(usual))
         body = _on_a_loop(body) if attempt.handler.is_async else body
     with ExitStack() as afterwards:
         for each in connections.all():
@@ -151,10 +151,10 @@ def in_test(attempt: Attempt, body: Op[None]) -> Op[None]:
 
 def _on(attempt: Attempt, wrapper: JobWrapper, afterwards: Any, body: Op[None]) -> Op[None]:
     if not attempt.handler.atomic:
-        attempt.participants.append(OwnBlocks(wrapper))
+        attempt.add_participant(OwnBlocks(wrapper))
         yield from body
         return
-    attempt.participants.append(orm := _InJob(attempt, wrapper, afterwards))
+    attempt.add_participant(orm := _InJob(attempt, wrapper, afterwards))
     try:
         yield from body
     finally:
@@ -185,7 +185,7 @@ def in_loop(attempt: Attempt, body: Op[None]) -> Op[None]:
     wrapper = _fresh_wrapper()
     _take_others(wrapper.alias)  # this task inherited those, and shares them with other tasks
     connections[wrapper.alias] = wrapper
-    attempt.participants.append(OwnBlocks(wrapper))
+    attempt.add_participant(OwnBlocks(wrapper))
     thread = _OrmThread()
     thread.serve_this_task()
     error = None

@@ -81,7 +81,7 @@ class Sessions(Participant):
         for participant in attempt.participants:
             if isinstance(participant, cls):
                 return participant
-        attempt.participants.append(made := cls(attempt))
+        attempt.add_participant(made := cls(attempt))
         return made
 
     def began(self, session: Session) -> None:

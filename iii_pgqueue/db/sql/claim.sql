@@ -6,18 +6,20 @@ language sql immutable as $$
     select 8 * 1048576
 $$;
 
--- About the most text that a job's values can make, without reading them. Compression gains at most
--- 255 times, and no value is over 1 MiB.
+-- About the most text that a value can make, without reading it. Compression gains at most 255
+-- times, and no value is over 1 MiB. It is plpgsql so that no query pays to set it up unused.
+create or replace function iii._text_bound(value jsonb) returns integer
+language plpgsql stable strict as $$
+begin
+    return case when pg_column_compression(value) is null then pg_column_size(value)
+                else least(pg_column_size(value), 4096) * 256 end;
+end $$;
+
 create or replace function iii._size_bound(payload jsonb, metadata jsonb, progress jsonb) returns integer
 language sql stable as $$
     select case when pg_column_compression(payload) is null then pg_column_size(payload)
-                else least(pg_column_size(payload), 4096) * 256 end
-         + case when metadata is null then 0
-                when pg_column_compression(metadata) is null then pg_column_size(metadata)
-                else least(pg_column_size(metadata), 4096) * 256 end
-         + case when progress is null then 0
-                when pg_column_compression(progress) is null then pg_column_size(progress)
-                else least(pg_column_size(progress), 4096) * 256 end
+                else iii._text_bound(payload) end
+         + coalesce(iii._text_bound(metadata), 0) + coalesce(iii._text_bound(progress), 0)
 $$;
 
 -- The worker's positions, highest priority first, each moved back to any earlier arrival.
@@ -235,6 +237,7 @@ declare
     snapshot text;  -- null unless we looked for jobs
     made_ready integer := 0;
     resume timestamptz;
+    turns boolean;
 begin
     select * into config from iii.queues where name = q;
     select * into holders from iii._slot_holders where queue = q order by n desc limit 1;
@@ -265,13 +268,14 @@ begin
         union all
         select from iii._group_checks where config.type = 'fifo' and queue = q and at >= since
         limit 1;
-        if found or since = 'epoch' or iii._takes_turns(config) then
+        turns := iii._takes_turns(config);
+        if found or since = 'epoch' or turns then
             checked := iii._run_checks(config, me, want, found);
             made_ready := made_ready + checked.made_ready;
             resume := checked.resume;
             moment := clock_timestamp();
         end if;
-        if iii._takes_turns(config) then
+        if turns then
             due := iii._take_turns(config, me, allowed.slots, want, moment);
             began := due.began;
         else
@@ -280,7 +284,7 @@ begin
         if due.last is null then
             allowed.limited := null;
             allowed.wake_at := least(iii._next_due(q, moment),
-                                     case when iii._takes_turns(config) then iii._next_turn(q, since) end);
+                                     case when turns then iii._next_turn(q, since) end);
         elsif due.got < allowed.slots then
             allowed.wake_at := moment;  -- it stopped early, and slots are still free
         end if;
