@@ -39,7 +39,9 @@ def perform(attempt: Attempt, registry: Registry) -> Op[None]:
             attempt.error, attempt.failure = error, failure_of(attempt, error)
             attempt.state = "ended"
     else:
-        attempt.break_cycles()
+        # Its outcome may yet be refused, and an error tracker then looks for the same `Job`.
+        if not registry.after_death:
+            attempt.break_cycles()
 
 
 def _as_one_task(body: Op[None]) -> Op[None]:

@@ -20,7 +20,7 @@ Duration: TypeAlias = float | timedelta
 
 
 class Kind(NamedTuple):
-    """What the jobs of one call share."""
+    """What the jobs of one `enqueue_many` share."""
 
     queue: str
     function_id: str
@@ -49,6 +49,8 @@ _MAX_PRIORITY = 2**31 - 1
 _CHUNK_JOBS = 500
 _CHUNK_BYTES = 4 * 2**20
 _STATEMENT_BYTES = 256 * 2**20
+_queue_of = attrgetter("kind.queue")
+_shared_by_a_run = attrgetter("kind.queue", "kind.settings")
 
 OPTIONS = (
     "connection",
@@ -179,9 +181,9 @@ def is_deduplicated(kind: Kind) -> bool:
 def _runs(jobs: Sequence[NewJob]) -> list[list[NewJob]]:
     """The jobs of each call of `iii._add_jobs`. Each queue's keep their order."""
     runs: list[list[NewJob]] = []
-    for kind, alike in groupby(sorted(jobs, key=attrgetter("kind.queue")), attrgetter("kind")):
+    for _, alike in groupby(sorted(jobs, key=_queue_of), _shared_by_a_run):
         run = list(alike)
-        runs += [[job] for job in run] if is_deduplicated(kind) else [run]
+        runs += [[job] for job in run] if is_deduplicated(run[0].kind) else [run]
     return runs
 
 
@@ -243,6 +245,9 @@ def _chunk(jobs: Iterator[NewJob], count: int | None, size: int) -> list[NewJob]
 def _arguments(jobs: Sequence[NewJob]) -> list[str | None]:
     kinds, ids, payloads, parents, metadatas = zip(*jobs, strict=True)
     queue, function_id, options = kinds[0]
+    if kinds.count(kinds[0]) < len(kinds):
+        functions = [kind.function_id for kind in kinds]
+        options = codec.dumps({**(codec.decode(options) or {}), "functions": functions})
     optional = ["\n".join(lines) if any(lines) else None for lines in (parents, metadatas)]
     return [queue, function_id, "\n".join(ids), "\n".join(payloads), *optional, options]
 

@@ -32,17 +32,20 @@ begin
 end $$;
 
 -- Every way of enqueueing ends here. The lists have one line per job; all arguments are text, so
--- that any driver can send them. Returns null, or JSON: {"existing": id} for a duplicate, or
--- {"refused": why}. A refusal is not raised, since that would abort the caller's transaction.
+-- that any driver can send them. If the jobs' functions differ, `settings` lists them as `functions`.
+--
+-- Returns null, or JSON: {"existing": id} for a duplicate, or {"refused": why}. A refusal is not
+-- raised, since that would abort the caller's transaction.
 create or replace function iii._add_jobs(
     q text, fn text, ids text, payloads text, parents text, metadatas text, settings text
 ) returns text
 language plpgsql as $$
 declare
-    options constant jsonb := settings;
+    options jsonb := settings;
     bodies constant jsonb[] := string_to_array(payloads, e'\n');
     config record;
     groups text[];
+    functions text[];
     bad record;
     holder uuid;
     due timestamptz;
@@ -86,6 +89,10 @@ begin
         due := coalesce((options ->> 'run_at')::timestamptz,
                         clock_timestamp() + make_interval(
                             secs => coalesce(options ->> 'delay', options ->> 'debounce')::float8));
+        if options ? 'functions' then
+            functions := array(select jsonb_array_elements_text(options -> 'functions'));
+            options := options - 'functions';
+        end if;
     end if;
 
     if options ? 'dedupe_key' then
@@ -113,13 +120,13 @@ begin
                case when g is null then 'ready' else 'parked' end::iii._stage,
                coalesce((options -> 'priority')::integer, case when config.priority_field is null
                    then 0 else iii._priority_of(body, config.priority_field, config.max_priority) end),
-               q, fn, coalesce(g, options ->> 'group_key'), (options -> 'max_attempts')::integer, parent,
+               q, coalesce(own_fn, fn), coalesce(g, options ->> 'group_key'), (options -> 'max_attempts')::integer, parent,
                options ->> 'dedupe_key', body, metadata, config.takes_turns,
                due + make_interval(secs => (options ->> 'expires_in')::float8)
         from (select unnest(string_to_array(ids, e'\n')::uuid[]), unnest(bodies), unnest(groups),
                      unnest(string_to_array(parents, e'\n', '')::uuid[]),
-                     unnest(string_to_array(metadatas, e'\n', '')::jsonb[])
-             ) u (id, body, g, parent, metadata);
+                     unnest(string_to_array(metadatas, e'\n', '')::jsonb[]), unnest(functions)
+             ) u (id, body, g, parent, metadata, own_fn);
     end if;
     if groups is not null then
         insert into iii._group_checks (queue, group_key)
