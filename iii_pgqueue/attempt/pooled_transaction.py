@@ -47,8 +47,10 @@ class PooledTransaction(Transaction):
 
     def begin(self, first: Call, then: Statements = ()) -> Op[None]:
         yield from self._own.script([BEGIN, first, GUARD, *then])
-        if self._restores_settings and (names := (yield from self._names_in_catalog())):
-            yield from self._remember(names)
+        if self._restores_settings:
+            names = yield from self._names_in_catalog()
+            if new := [name for name in names if name not in self._old_settings]:
+                yield from self._remember(new)
 
     def _send(self, statements: Statements, answer_at: int | None = None) -> Op[str | None]:
         yield from self.turn.take()
