@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -44,6 +45,11 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def doc_blocks(page, language):

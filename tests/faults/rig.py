@@ -1,7 +1,6 @@
 """What the fault tests share: handlers whose every effect can be counted, and ways to look."""
 
 import os
-import socket
 import sys
 import textwrap
 from pathlib import Path
@@ -133,8 +132,3 @@ def is_alive(pid):
         return not (stat.exists() and ") Z " in stat.read_text())
     except (ProcessLookupError, FileNotFoundError):
         return False
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

@@ -5,19 +5,15 @@ import shutil
 import signal
 import time
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import psycopg
 import pytest
-from psycopg.conninfo import conninfo_to_dict
 
-from faults.rig import KINDS, NEVER, Rig, free_port, until_logged
+from faults.rig import KINDS, NEVER, Rig, until_logged
 from iii_pgqueue.db.migrate import migrate
 from iii_pgqueue.devdb.cluster import Cluster
-from support import Database, Project, eventually
-
-PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-NEEDS_PGBOUNCER = pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
+from pooler import NEEDS_PGBOUNCER, start_pgbouncer
+from support import Database, Project, eventually, free_port
 
 
 @contextmanager
@@ -137,23 +133,6 @@ def test_workers_follow_a_failover_to_a_promoted_replica(tmp_path):
         assert rig.db.value("select pg_promote()")
         assert [rig.committed_once(receipt) for receipt in receipts] == [1, 2]
         rig.until_working()
-
-
-def start_pgbouncer(project, url, options=""):
-    """Returns the URL that leads through it."""
-    target, port = conninfo_to_dict(url), free_port()
-    settings = Path(target["host"]) / f"pgbouncer-{port}.ini"
-    settings.write_text(
-        "[databases]\napp = host={host} port={port} dbname={dbname} user=postgres {}\n".format(
-            options, **target
-        )
-        + f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 8\n"
-        "server_round_robin = 1\nlog_connections = 0\nlog_disconnections = 0\n"
-    )
-    user = ["--user=nobody"] if os.geteuid() == 0 else []
-    until_logged(project.spawn([PGBOUNCER, *user, settings]), "process up")
-    return f"postgresql://postgres@127.0.0.1:{port}/app"
 
 
 @NEEDS_PGBOUNCER

@@ -1,19 +1,14 @@
 """Each connection is made as the framework makes it. The role's name stands in for a password."""
 
 import json
-import os
-import shutil
-import textwrap
 import uuid
-from pathlib import Path
 
 import pytest
 from framework_support import FLASK, HERE, MANAGE, copy_into, run, through, use_own_database
-from psycopg.conninfo import conninfo_to_dict
 
+from pooler import NEEDS_PGBOUNCER, start_pgbouncer
 from support import III_PG, Database, eventually
 
-PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 BACKEND = """
 from django.db.backends.postgresql import base
 
@@ -118,40 +113,14 @@ def test_an_engine_makes_each_connection(project, db, iii, how, driver, command)
     assert "up to date" in run(project, *FLASK, "iii", "migrate", "--check", **env)
 
 
-def behind_pgbouncer(project, url, login):
-    target = conninfo_to_dict(url)
-    folder = Path(target["host"])
-    port = 6000 + len(list(folder.glob("bouncer-*")))
-    settings = folder / f"bouncer-{port}.ini"
-    settings.write_text(
-        textwrap.dedent(f"""\
-        [databases]
-        app = host={folder} port={target.get("port", 5432)} dbname={target["dbname"]} user={login}
-        [pgbouncer]
-        unix_socket_dir = {folder}
-        listen_port = {port}
-        auth_type = any
-        pool_mode = transaction
-        server_round_robin = 1
-        """)
-    )
-    user = [f"--user={folder.owner()}"] if os.geteuid() == 0 else []
-    bouncer = project.spawn([PGBOUNCER, *user, settings])
-    eventually(lambda: "process up" in bouncer.log.read_text())
-    return f"postgresql://{login}@/app?host={folder}&port={port}"
-
-
-@pytest.mark.parametrize(
-    "pooled",
-    [False, pytest.param(True, marks=pytest.mark.skipif(not PGBOUNCER, reason="no pgbouncer"))],
-)
+@pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=NEEDS_PGBOUNCER)])
 def test_the_role_that_django_assumes(project, empty_database_url, pooled):
     db = Database(empty_database_url)
     owner = new_role(db, "nologin")
     login = new_role(db, f"login noinherit in role {owner}")
     db.rows(f"alter database {db.value('select current_database()')} owner to {owner}")
     url = db.url.replace("postgres@", f"{login}@")
-    django_site(project, behind_pgbouncer(project, db.url, login) if pooled else url)
+    django_site(project, start_pgbouncer(project, url) if pooled else url)
     project.env["OPTIONS"] = json.dumps({"assume_role": owner})
     run(project, *MANAGE, "iii", "migrate")
     project.spawn([*MANAGE, "iii", "worker"])

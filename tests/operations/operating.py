@@ -3,7 +3,6 @@
 import html
 import json
 import re
-import socket
 from http.client import HTTPConnection
 
 from click.testing import CliRunner
@@ -34,11 +33,6 @@ class Cli:
 
     def ids(self, *arguments):
         return [job["id"] for job in self.json(*arguments)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def fetch(port, path, **headers):

@@ -8,11 +8,12 @@ import hosts
 import pytest
 from django.db.backends.postgresql.features import DatabaseFeatures
 from flask import Flask, redirect, render_template_string
-from operating import forms, free_port, press, serve_dashboard
+from operating import forms, press, serve_dashboard
 
 from iii_pgqueue import ConfigError, InvalidInput
 from iii_pgqueue.contrib.flask import init_app
 from iii_pgqueue.dashboard.flask import Operator, mount
+from support import free_port
 
 
 def check_through_the_proxy(web, db):

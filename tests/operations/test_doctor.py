@@ -1,21 +1,16 @@
 """`iii-pg doctor`."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 from operating import Cli
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from iii_pgqueue import Reject
 from iii_pgqueue.cli import main
 from iii_pgqueue.operations import doctor
+from pooler import NEEDS_PGBOUNCER, start_pgbouncer
 from support import eventually
-
-PGBOUNCER = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 def faults(url, check):
@@ -102,15 +97,6 @@ def test_bloat_is_named(cli, db):
     assert "vacuum iii._group_checks" in found
 
 
-@pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
+@NEEDS_PGBOUNCER
 def test_a_pooler_is_noticed(project, db):
-    folder, port = (conninfo_to_dict(db.url)[key] for key in ("host", "port"))
-    settings = Path(folder) / "doctor.ini"
-    settings.write_text(
-        f"[databases]\n* = host={folder} port={port} user=postgres\n[pgbouncer]\n"
-        f"unix_socket_dir = {folder}\nlisten_port = 6543\n"
-        "auth_type = any\npool_mode = transaction\n"
-    )
-    pooler = project.spawn([PGBOUNCER, *(["--user=nobody"] if os.geteuid() == 0 else []), settings])
-    eventually(lambda: "process up" in pooler.log.read_text())
-    assert "workers poll" in faults(make_conninfo(db.url, port=6543), "pooler")[0]
+    assert "workers poll" in faults(start_pgbouncer(project, db.url), "pooler")[0]

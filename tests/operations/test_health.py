@@ -2,10 +2,10 @@
 
 import socket
 
-from operating import fetch, free_port
+from operating import fetch
 from prometheus_client.parser import text_string_to_metric_families
 
-from support import Database, eventually
+from support import Database, eventually, free_port
 
 
 def start(project):

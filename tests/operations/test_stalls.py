@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from operating import fetch, free_port
+from operating import fetch
 from psycopg.conninfo import make_conninfo
 from werkzeug.test import Client
 
@@ -20,7 +20,7 @@ from iii_pgqueue.db.pool import Pool
 from iii_pgqueue.operations.doctor import examine
 from iii_pgqueue.sync_async import run
 from iii_pgqueue.worker import fallback, loop, monitor
-from support import Database, eventually
+from support import Database, eventually, free_port
 
 INCREMENT = [{"type": "increment", "path": "n", "by": 1}]
 QUEUE_LOCK = "select pg_advisory_xact_lock(iii._key('queue', %s))"
