@@ -96,11 +96,11 @@ def command(
     liveness_seconds()  # a bad value should fail before any process starts
     listener = None if health_port is None or parent else listen(health_host, health_port)
 
-    def serve_health(_: Parent) -> None:
+    def serve_health(parent: Parent) -> None:
         from iii_pgqueue.operations.health import HealthServer
 
         assert listener is not None
-        HealthServer(listener, supervisor.url, supervisor.id).serve_forever(poll_interval=3600)
+        HealthServer(listener, supervisor.url, supervisor.id).serve_until(parent.stop_file())
 
     def load() -> tuple[Settings, Registry]:
         if listener is not None:

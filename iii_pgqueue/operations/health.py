@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 from contextlib import suppress
 from functools import cached_property
@@ -30,17 +31,22 @@ _UNREADY = {
 
 
 class HealthServer(ThreadingTCPServer):
-    daemon_threads = True
-
     def __init__(self, listener: socket.socket, url: str | None, supervisor: str) -> None:
         """`url` is None until a worker process has loaded the application."""
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
+        listener.setblocking(False)  # a process that replaces this one may accept first
         self._supervisor = supervisor
         # Two connections, so that a probe does not wait behind a scrape.
         self._pool = None if url is None else Pool(url, limit=2, timeout=10)
         self._reports = None if self._pool is None else Reports(self._pool)
+
+    def serve_until(self, stop_file: int) -> None:
+        """Once that file is readable, answer what has been accepted, and return."""
+        with self:
+            while stop_file not in select.select([self.fileno(), stop_file], [], [])[0]:
+                self.handle_request()
 
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/livez":

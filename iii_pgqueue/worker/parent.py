@@ -84,6 +84,11 @@ class Parent:
 
         signal.signal(ORDER, read)
 
+    def stop_file(self) -> int:
+        """In place of `on_order`: a file that becomes readable when we are told to stop."""
+        signal.signal(ORDER, signal.SIG_IGN)
+        return self.link.orders
+
     def execute(self, command: list[str]) -> NoReturn:
         """Become a new interpreter, which runs `command` and then finds us by `inherited`."""
         self._leave_supervisor()

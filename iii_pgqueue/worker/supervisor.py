@@ -203,7 +203,8 @@ class Supervisor:
         for child in self._children:
             if child.role == sidecar:
                 child.said["done"], self._sidecar_at[sidecar] = "", 0.0
-                child.kill()
+                child.dismissed = True
+                child.stop()
 
     def _on_exit(self, child: Child, end: Exit) -> None:
         cause = child.said.get("failed", end.cause)

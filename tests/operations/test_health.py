@@ -44,6 +44,19 @@ def test_the_probes_follow_the_worker_and_its_database(project, db, cluster):
     assert fetch(port, "/livez")[0] is None
 
 
+def test_a_probe_under_way_as_the_application_loads_is_answered(project):
+    project.write('pause_until("loaded")\niii.function("f")(lambda _: None)')
+    _, port = start(project)
+    eventually(lambda: fetch(port, "/livez")[0])
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as slow:
+        slow.sendall(b"GET /livez HTTP/1.0\r\n")
+        assert fetch(port, "/readyz")[0] == 503  # so the earlier connection has been accepted
+        project.mark("loaded")
+        eventually(lambda: fetch(port, "/readyz")[0] == 200)
+        slow.sendall(b"\r\n")
+        assert slow.makefile("rb").read().endswith(b"\r\n\r\nalive\n")
+
+
 def test_metrics_tell_of_every_queue(project, iii, db):
     odd = 'a "quoted\\ name'
     db.declare(**{odd: {"concurrency": 3}})
