@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -138,23 +139,27 @@ def compare(name, base, rate, base_name):
     print(f"{name}: {rate:,.0f}/s, {rate / base:.0%} of {base:,.0f}/s with {base_name}")
 
 
-def main():
-    cases = {case.__name__: case for case in (flood, many, cost)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+@contextlib.contextmanager
+def private_rig(handlers, settings):
+    with Cluster({"fsync": "on"}) as server, tempfile.TemporaryDirectory() as folder:
+        Path(folder, "jobs.py").write_text(handlers)
+        made = Rig(server.url, folder, settings)
+        with made.db:
+            yield made
+
+
+def parser_of(doc, cases):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
-    options = parser.parse_args()
+    return parser
 
-    @contextlib.contextmanager
-    def rig(settings):
-        with Cluster({"fsync": "on"}) as server, tempfile.TemporaryDirectory() as folder:
-            Path(folder, "jobs.py").write_text(HANDLERS)
-            made = Rig(server.url, folder, settings)
-            with made.db:
-                yield made
 
+def main():
+    cases = {case.__name__: case for case in (flood, many, cost)}
+    options = parser_of(__doc__, cases).parse_args()
     for name in options.cases or cases:
-        cases[name](rig, options.scale)
+        cases[name](partial(private_rig, HANDLERS), options.scale)
 
 
 if __name__ == "__main__":

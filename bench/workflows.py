@@ -6,15 +6,13 @@ Each case runs `iii-pg worker` against a private PostgreSQL with its default set
 processor time are read from /proc, so it needs Linux.
 """
 
-import argparse
 import contextlib
 import os
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from groups import Rig, compare
-from iii_pgqueue.devdb.cluster import Cluster
+from groups import compare, parser_of, private_rig
 
 HANDLERS = """
 from itertools import count
@@ -165,20 +163,10 @@ def refusal(rig, _options):
 
 def main():
     cases = {case.__name__: case for case in (suspended, gather, refusal)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
+    parser = parser_of(__doc__, cases)
     parser.add_argument("--idle-seconds", type=float, default=20)
     options = parser.parse_args()
-
-    @contextlib.contextmanager
-    def rig():
-        with Cluster({"fsync": "on"}) as server, tempfile.TemporaryDirectory() as folder:
-            Path(folder, "jobs.py").write_text(HANDLERS)
-            made = Rig(server.url, folder, {"concurrency": 200})
-            with made.db:
-                yield made
-
+    rig = partial(private_rig, HANDLERS, {"concurrency": 200})
     for name in options.cases or cases:
         cases[name](rig, options)
 
