@@ -211,23 +211,17 @@ class Attempt:
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """Stop the timeout's clock: waiting for a connection is not the job's doing."""
-        self._stop_clock()
-        try:
-            yield
-        finally:
-            self._start_clock()
-
-    def _stop_clock(self) -> None:
         with _lock:
             if not self._untimed_waits:
                 self._time_left, self.deadline = self.deadline - time.monotonic(), math.inf
             self._untimed_waits += 1
-
-    def _start_clock(self) -> None:
-        with _lock:
-            self._untimed_waits -= 1
-            if not self._untimed_waits:
-                self.deadline = time.monotonic() + self._time_left
+        try:
+            yield
+        finally:
+            with _lock:
+                self._untimed_waits -= 1
+                if not self._untimed_waits:
+                    self.deadline = time.monotonic() + self._time_left
 
     def break_cycles(self) -> None:
         """Once the handler is done. Its payload would otherwise wait for the garbage collector."""
@@ -360,11 +354,8 @@ class Attempt:
         transaction.on_use, transaction.on_check = self._note_use, self.check
         try:
             self.waiting = self.waiting or Waiting("no connection is free", time.monotonic())
-            self._stop_clock()
-            try:
+            with self.untimed():
                 yield from self.context.connect(self, transaction)
-            finally:
-                self._start_clock()
             self.waiting = None
             then = () if along is None else along(transaction)
             yield from self._send_buffer(partial(transaction.begin, then=then))

@@ -36,7 +36,6 @@ from iii_pgqueue.client.trigger import builtin_handlers, trigger
 from iii_pgqueue.config import ConfigSource, resolve_database_url
 from iii_pgqueue.db import jobs, receipts, steps
 from iii_pgqueue.db.enqueue import Duration
-from iii_pgqueue.db.enqueue import settings as enqueue_settings
 from iii_pgqueue.db.jobs import JobRecord
 from iii_pgqueue.errors import IIIError, InvalidInput
 from iii_pgqueue.sync_async import Op, run, run_async, twins
@@ -169,10 +168,23 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
     ) -> Op[Receipt[Any]]:
         """Add a job, and return its receipt. On `connection`, it commits when that does."""
-        dedupe = dedupe_key, dedupe_for, dedupe_until, debounce, debounce_max
-        settings = enqueue_settings(delay, run_at, priority, *dedupe, expires_in, group)
-        kind = self._producer.kind(function_id, queue, settings)
-        return self._producer.one(kind, payload, connection, metadata)
+        return self._producer.enqueue(
+            function_id,
+            payload,
+            queue=queue,
+            connection=connection,
+            metadata=metadata,
+            delay=delay,
+            run_at=run_at,
+            priority=priority,
+            dedupe_key=dedupe_key,
+            dedupe_for=dedupe_for,
+            dedupe_until=dedupe_until,
+            debounce=debounce,
+            debounce_max=debounce_max,
+            expires_in=expires_in,
+            group=group,
+        )
 
     enqueue, enqueue_async = twins(_enqueue)
 
